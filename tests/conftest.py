@@ -1,0 +1,31 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from ngld_nb.runs.settings import Settings
+from ngld_nb.studies.eksgld.sources import SOURCES
+
+ROOT = Path(__file__).parent.parent
+REFERENCE = ROOT / "tests" / "reference"
+
+
+def tool(name, *arguments, cwd=ROOT, **options):
+    """Run a command of this environment, and return its exit status and all that it printed."""
+    command = [Path(sys.executable).with_name(name), *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, **options)
+    return done.returncode, done.stdout + done.stderr
+
+
+def data_root(dataset):
+    root = Settings.read().path("data")
+    if not all(source.is_ready(root) for source in SOURCES[dataset]):
+        pytest.skip(f"{dataset} and its OOD set are not under the data root; set NGLD_DATA")
+    return root
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
