@@ -19,7 +19,9 @@ def say(line: str) -> None:
     print(line, flush=True)
     if type(sys.stderr).__module__.startswith("ipykernel"):
         with suppress(OSError):  # not every kernel has a terminal
-            os.write(sys.stderr.fileno(), f"\r{line:<100}\n".encode())  # over papermill's own bar
+            terminal = sys.stderr.fileno()
+            wipe = "\r\x1b[K" if os.isatty(terminal) else ""  # papermill's own bar is on this line
+            os.write(terminal, f"{wipe}{line}\n".encode())
 
 # %% ../../nbs/runs/progress.ipynb #b0beead0
 class Progress:

@@ -88,10 +88,11 @@ def digits() -> Data:
     letters = [
         _letter(c, f, tilt) for tilt, f, c in product((0, -8, 8), fonts, "ACDEFGHJKLMNPQRTUVWXY")
     ]
+    scale = (0.306,), (0.376,), 16  # the training set's mean and standard deviation, and white
     return Data(
-        Images(x[:1200], y[:1200], white=16),
-        Images(x[1200:], y[1200:], white=16),
-        Images(torch.stack(letters)[..., None], white=16),
+        Images(x[:1200], y[:1200], *scale),
+        Images(x[1200:], y[1200:], *scale),
+        Images(torch.stack(letters)[..., None], None, *scale),
     )
 
 # %% ../../../nbs/studies/eksgld/data.ipynb #19d0c929

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ...checks import choice
-from ...optim.sampler import NonFiniteError
+from ...optim.sampler import Diverged
 from ...runs.files import Damaged, read_checkpoint, write_checkpoint
 from ...runs.machine import pick_device, provenance, repeatable
 from ...runs.progress import Progress, say
@@ -97,7 +97,7 @@ def _compute(config: Config, data: Data, store: Store, device: torch.device, thr
         try:
             _train(run, checkpoint)
             outcome, arrays = _scores(run)
-        except NonFiniteError as error:
+        except Diverged as error:
             divergence = {"step": run.steps, "reason": str(error)}
             outcome, arrays = {"status": "diverged", "metrics": {}, "divergence": divergence}, {}
     store.save(config.name, record | outcome | {"history": run.history}, arrays)

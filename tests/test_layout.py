@@ -1,0 +1,47 @@
+"""The public names, and the direction of imports."""
+
+import ast
+import importlib
+from importlib.util import resolve_name
+
+import pytest
+from conftest import ROOT
+
+PUBLIC = {
+    "optim": "SGLD PSGLD KSGLD EKSGLD ASGLD",
+    "metrics": "accuracy nll brier auc_mu ece mce oe sce ace tace entropy ood_auroc",
+    "plots": "reliability_diagram",
+    "studies.eksgld": "make_model make_optimizer run sweep run_figure run_table write_report",
+}
+ORDER = [
+    "checks",
+    "langevin",
+    "preconditioners",
+    "metrics",
+    "optim",
+    "runs",
+    "plots",
+    "studies",
+    "cli",
+]
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_public_names(name):
+    module = importlib.import_module(f"ngld_nb.{name}")
+    assert sorted(module.__all__) == sorted(PUBLIC[name].split())
+    assert all(callable(getattr(module, member)) for member in module.__all__)
+
+
+@pytest.mark.parametrize("part", ORDER)
+def test_a_part_imports_only_earlier_parts(part):
+    files = [*ROOT.glob(f"ngld_nb/{part}.py"), *ROOT.glob(f"ngld_nb/{part}/**/*.py")]
+    assert files
+    for file in files:
+        package = ".".join(file.relative_to(ROOT).parts[:-1])
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                for alias in node.names:
+                    top, other, *_ = f"{module}.{alias.name}".split(".")
+                    assert top != "ngld_nb" or other not in ORDER[ORDER.index(part) + 1 :], file

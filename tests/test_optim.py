@@ -1,0 +1,367 @@
+"""The library's samplers in a user's training loop."""
+
+import copy
+import io
+import math
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from ngld_nb.optim import ASGLD, EKSGLD, KSGLD, PSGLD, SGLD
+
+FULL = {"momentum": 0.8, "trust_region": 0.03, "update_every": 2, "refresh_every": 4}
+SAMPLERS = {
+    "sgld": lambda model, **k: SGLD(model, 0.01, num_data=100, **k),
+    "psgld": lambda model, **k: PSGLD(model, 0.001, num_data=100, **k),
+    "asgld": lambda model, **k: ASGLD(model, 0.01, num_data=100, **k),
+    "ksgld": lambda model, **k: KSGLD(model, 0.01, num_data=100, **FULL, **k),
+    "eksgld": lambda model, **k: EKSGLD(
+        model, 0.01, num_data=100, likelihood="categorical", **FULL, **k
+    ),
+}
+each_sampler = pytest.mark.parametrize("make", SAMPLERS.values(), ids=SAMPLERS)
+each_kronecker = pytest.mark.parametrize("kind", [KSGLD, EKSGLD])
+generator = torch.Generator().manual_seed(1)
+X, Y = torch.randn(12, 2, 5, 5, generator=generator), torch.randint(3, (12,), generator=generator)
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Conv2d(2, 3, 3), nn.GroupNorm(1, 3), nn.ReLU(), nn.Flatten(), nn.Linear(27, 3)
+    )
+
+
+def train(model, sampler, steps=1, x=X):
+    for _ in range(steps):
+        sampler.zero_grad()
+        F.cross_entropy(model(x), Y).backward()
+        sampler.step()
+
+
+def weights(model):
+    return copy.deepcopy(model.state_dict())
+
+
+def same(a, b):
+    torch.testing.assert_close(a, b, rtol=0, atol=0)
+
+
+def through_a_file(state):
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize(("num_data", "temperature"), [(50, 1.0), (5000, 0.25)])
+@pytest.mark.parametrize(
+    ("kind", "momentum"), [(SGLD, 0), (PSGLD, 0), (KSGLD, 0), (EKSGLD, 0), (EKSGLD, 0.7)]
+)
+def test_conjugate_posterior(kind, momentum, num_data, temperature):
+    """Each of the layer's 4,000 outputs is a chain on one linear regression."""
+    chains, prior_std = 4000, 2 / math.sqrt(num_data)
+    x = torch.randn(16, 1) * 0.8 + 0.5  # stands for num_data / 16 copies of itself
+    y = 2 * x + torch.randn(16, 1)
+    design = torch.cat([x, torch.ones_like(x)], 1)
+    precision = num_data * design.T @ design / 16 + torch.eye(2) / prior_std**2
+    mean = torch.linalg.solve(precision, num_data * design.T @ y / 16)[:, 0]
+    options = {
+        SGLD: {"lr": 0.02},
+        PSGLD: {"lr": 0.02, "damping": 0.5, "freeze_after": 20},
+    }.get(kind, {"lr": 0.03, "momentum": momentum, "max_width": 2, "freeze_after": 20})
+    if kind in (KSGLD, EKSGLD):
+        options |= {"likelihood": "gaussian", "damping": 0.5}
+
+    model = nn.Linear(1, chains)
+    sampler = kind(
+        model, num_data=num_data, temperature=temperature, prior_std=prior_std, **options
+    )
+    for _ in range(2000):
+        sampler.zero_grad()
+        ((model(x) - y).square().sum(1).mean() / 2).backward()
+        sampler.step()
+
+    w = torch.stack([model.weight[:, 0], model.bias], 1).detach()
+    z = (w - mean) @ torch.linalg.cholesky(precision / temperature)
+    limit = 5 * math.sqrt(2 / chains)  # five standard errors of a variance
+    assert z.mean(0).abs().max() < 5 / math.sqrt(chains)
+    assert (z.T.cov() - torch.eye(2)).abs().max() < limit
+
+
+@each_sampler
+@pytest.mark.parametrize("stop", [0, 3, 4])
+def test_a_saved_chain_continues_bit_for_bit(make, stop):
+    model, fresh = network(), network()
+    sampler, resumed = make(model, seed=1, burn_in=2), make(fresh, seed=2, burn_in=2)
+    train(model, sampler, stop)
+    fresh.load_state_dict(model.state_dict())
+    resumed.load_state_dict(through_a_file(sampler.state_dict()))
+    train(model, sampler, 6)
+    train(fresh, resumed, 6)
+    same(weights(fresh), weights(model))
+
+
+def test_a_foreign_state_is_refused():
+    state = SAMPLERS["ksgld"](network()).state_dict()
+    with pytest.raises(ValueError, match="from KSGLD, not EKSGLD"):
+        SAMPLERS["eksgld"](network()).load_state_dict(state)
+    with pytest.raises(ValueError, match="another model"):
+        SAMPLERS["ksgld"](nn.Linear(2, 2)).load_state_dict(state)
+    state["sampler"]["version"] += 1
+    with pytest.raises(ValueError, match="Upgrade"):
+        SAMPLERS["ksgld"](network()).load_state_dict(state)
+
+
+@each_sampler
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_bad_gradient_changes_nothing(make, bad):
+    model = network()
+    sampler = make(model)
+    train(model, sampler, 2)
+    F.cross_entropy(model(X), Y).backward()
+    model[4].bias.grad[1] = bad
+    before, state = weights(model), pickle.dumps(copy.deepcopy(sampler.state_dict()), protocol=5)
+    with pytest.raises(ValueError, match=r"gradient of 4\.bias"):
+        sampler.step()
+    same(weights(model), before)
+    same(tensors_in(sampler.state_dict()), tensors_in(pickle.loads(state)))
+
+
+def tensors_in(state):
+    return [v for v in torch.utils._pytree.tree_leaves(state) if isinstance(v, torch.Tensor | int)]
+
+
+@each_sampler
+def test_nothing_moves_at_rate_zero(make):
+    model = network()
+    sampler = make(model)
+    train(model, sampler, 3)
+    torch.optim.lr_scheduler.LambdaLR(sampler, lambda k: 0.0)
+    before = weights(model)
+    train(model, sampler, 3)
+    same(weights(model), before)
+
+
+@each_sampler
+@pytest.mark.parametrize("frozen", ["0.weight", "0.bias", "1.weight"])
+def test_only_frozen_and_unused_parameters_stay(make, frozen):
+    model = network()
+    model.register_parameter("unused", nn.Parameter(torch.tensor(1.0)))
+    model.get_parameter(frozen).requires_grad_(False)
+    before = weights(model)
+    train(model, make(model), 3)
+    assert {k for k, v in weights(model).items() if v.equal(before[k])} == {frozen, "unused"}
+
+
+@each_sampler
+def test_groups_and_subsets(make):
+    model = network()
+    groups = [{"params": [model[0].weight], "lr": 0.0}, {"params": [model[0].bias]}]
+    sampler, before = make(model, params=groups), weights(model)
+    sampler.add_param_group({"params": [model[4].weight]})
+    train(model, sampler, 3)
+    assert {k for k, v in weights(model).items() if not v.equal(before[k])} == {
+        "0.bias",
+        "4.weight",
+    }
+
+
+@each_sampler
+def test_a_closure_gives_the_same_step(make):
+    model, other = network(), network()
+    train(model, make(model, seed=0), 3)
+    sampler = make(other, seed=0)
+
+    def closure():
+        loss = F.cross_entropy(other(X), Y)
+        sampler.zero_grad()  # between the passes, as Lightning does it
+        loss.backward()
+        return loss
+
+    assert all(sampler.step(closure) > 0 for _ in range(3))
+    same(weights(other), weights(model))
+
+
+@each_sampler
+def test_noise_starts_after_burn_in(make):
+    a, b = network(), network()
+    samplers = [make(model, burn_in=1, seed=seed) for seed, model in enumerate((a, b))]
+    for sampler in samplers:
+        if isinstance(sampler, EKSGLD):
+            sampler._recorder.draw = None  # a sampled Fisher is random during burn-in too
+    for expect_equal in (True, False):
+        for model, sampler in zip((a, b), samplers, strict=True):
+            train(model, sampler)
+        assert a[4].weight.equal(b[4].weight) == expect_equal
+
+
+@each_sampler
+def test_float64_stays_float64(make):
+    model = network().double()
+    sampler = make(model)
+    train(model, sampler, 3, X.double())
+    state = [t for t in tensors_in(sampler.state_dict()) if torch.is_tensor(t)]
+    assert {t.dtype for t in [*state, *model.parameters()]} == {torch.float64, torch.uint8}
+
+
+@each_kronecker
+def test_factors_are_float32_under_autocast(kind):
+    model = network()
+    sampler = kind(model, 0.01, num_data=100)
+    with torch.autocast("cpu", torch.bfloat16):
+        train(model, sampler)
+    fields = sampler.state_dict()["blocks"][0]["fields"]
+    assert fields["a_factor"].dtype == fields["curvature"].dtype == torch.float32
+
+
+@each_kronecker
+def test_micro_batches_and_stray_passes_give_the_same_step(kind):
+    x, y = torch.randn(70, 2, 5, 5).double(), torch.randint(3, (70,))
+    found = []
+    for sizes in ([70], [31, 38, 1]):
+        model = network().double()
+        sampler = kind(model, 0.01, num_data=100, temperature=0)
+        for xs, ys in zip(x.split(sizes), y.split(sizes), strict=True):
+            (F.cross_entropy(model(xs), ys, reduction="sum") / 70).backward()
+            if len(sizes) > 1:
+                model(100 * xs)
+                F.cross_entropy(copy.deepcopy(model)(100 * xs), ys).backward()
+        sampler.step()
+        found.append(weights(model))
+    torch.testing.assert_close(*found, rtol=0, atol=1e-9)
+
+
+def test_an_eksgld_step_against_a_dense_computation():
+    """Per-example autograd gradients, dense Kronecker products and the trust region."""
+    model = nn.Sequential(nn.Linear(3, 2), nn.ReLU(inplace=True), nn.Flatten()).double()
+    x, y = torch.randn(9, 2, 3).double(), torch.randint(4, (9,))
+
+    def flat(weight, bias):
+        return torch.cat([weight, bias[:, None]], 1).flatten()
+
+    losses = F.cross_entropy(model(x), y, reduction="none")
+    G = torch.stack(
+        [flat(*torch.autograd.grad(v, model.parameters(), retain_graph=True)) for v in losses]
+    )
+    w = flat(*model.parameters()).detach()
+    sampler = EKSGLD(model, 10, num_data=50, temperature=0, prior_std=0.5, trust_region=0.01)
+    F.cross_entropy(model(x), y).backward()
+    sampler.step()
+
+    fields = sampler.state_dict()["blocks"][0]["fields"]
+    U = torch.kron(fields["left"].contiguous(), fields["right"].contiguous())
+    P = U @ (1 / ((G @ U).square().mean(0) + 0.1)).diag() @ U.T
+    D = G.mean(0) + w / (50 * 0.5**2)
+    torch.testing.assert_close(flat(*model.parameters()), w - (0.01 / (D @ P @ D)).sqrt() * P @ D)
+
+
+def test_the_sampled_fisher_is_the_softmax_covariance():
+    model = nn.Linear(1, 3)
+    sampler = KSGLD(model, 0.0, num_data=1, likelihood="categorical")
+    logits = model(torch.ones(20_000, 1))
+    F.cross_entropy(logits, torch.zeros(20_000).long()).backward()
+    sampler.step()
+    p = logits[0].detach().softmax(0)
+    found = sampler.state_dict()["blocks"][0]["fields"]["b_factor"]
+    torch.testing.assert_close(found, p.diag() - p.outer(p), rtol=0, atol=5 * 0.5 / 20_000**0.5)
+
+
+class Odd(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.tied = nn.Embedding(3, 4), nn.Linear(4, 3, bias=False)
+        self.tied.weight = self.embedding.weight
+        self.attention = nn.MultiheadAttention(4, 2, batch_first=True)
+        self.depthwise = nn.Conv1d(4, 4, 1, groups=4)
+        self.twice, self.uncalled = nn.Linear(4, 4), nn.Linear(4, 4, bias=False)
+        self.scale = nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, tokens):
+        h = self.twice(self.embedding(tokens))
+        h = self.depthwise(self.attention(h, h, h)[0].mT).mean(2)
+        return self.scale * self.tied(self.twice(h) @ self.uncalled.weight)
+
+
+@each_kronecker
+@pytest.mark.parametrize("likelihood", [None, "categorical"])
+def test_other_layers_fall_back_to_the_diagonal(kind, likelihood):
+    model = Odd()
+    sampler, before = kind(model, 0.01, num_data=100, likelihood=likelihood), weights(model)
+    train(model, sampler, 2, torch.randint(3, (12, 5)))
+    kinds = sampler.preconditioners()
+    assert list(kinds) == [name for name, _ in model.named_parameters()]
+    assert {k for k, v in kinds.items() if v == "kronecker"} == {"twice.weight", "twice.bias"}
+    assert all(v.isfinite().all() and not v.equal(before[k]) for k, v in weights(model).items())
+
+
+@each_kronecker
+def test_the_run_goes_on_when_the_eigensolver_fails(kind, monkeypatch):
+    def fail(matrix):
+        raise torch.linalg.LinAlgError
+
+    model = network()
+    sampler = kind(model, 0.05, num_data=100, temperature=0, refresh_every=1)
+    train(model, sampler)
+    before = F.cross_entropy(model(X), Y)
+    monkeypatch.setattr(torch.linalg, "eigh", fail)
+    train(model, sampler, 3)
+    assert F.cross_entropy(model(X), Y) < before
+
+
+@each_kronecker
+def test_no_hook_outlives_its_sampler(kind):
+    model = network()
+    sampler = kind(model, 0.01, num_data=100)
+    train(model, sampler)
+    same(pickle.loads(pickle.dumps(model))(X), model(X))
+    del sampler
+    assert not any(module._forward_hooks for module in model.modules())
+
+
+@each_kronecker
+def test_bypassing_the_model_needs_a_batch_size(kind):
+    model, other = network(), network()
+    with pytest.raises(ValueError, match="batch_size="):
+        train(model.forward, kind(model, 0.01, num_data=100))
+    train(model.forward, kind(model, 0.01, num_data=100, batch_size=12, seed=0))
+    train(other, kind(other, 0.01, num_data=100, seed=0))
+    same(weights(model), weights(other))
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"lr": -1},
+        {"lr": math.nan},
+        {"num_data": 0},
+        {"temperature": -1},
+        {"prior_std": 0},
+        {"burn_in": 1.5},
+        {"momentum": 1},
+        {"damping": 0},
+        {"likelihood": "poisson"},
+        {"refresh_every": 0},
+    ],
+    ids=str,
+)
+def test_bad_arguments_are_named(bad):
+    with pytest.raises(ValueError, match=next(iter(bad))):
+        EKSGLD(network(), **{"lr": 0.1, "num_data": 10} | bad)
+
+
+@each_sampler
+def test_parameters_in_place_of_the_model(make):
+    with pytest.raises(TypeError, match="the model itself"):
+        make(network().parameters())
+
+
+def test_importing_the_samplers_stays_light():
+    code = "import sys, ngld_nb.optim; print(*{name.split('.')[0] for name in sys.modules})"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "torch" in loaded
+    assert not {"matplotlib", "pandas", "nbdev", "fastcore", "IPython", "papermill"} & set(loaded)

@@ -1,0 +1,71 @@
+import copy
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from ngld_nb.runs.store import Store
+from ngld_nb.studies.eksgld import run, write_report
+from ngld_nb.studies.eksgld.arms import group
+from ngld_nb.studies.eksgld.figures import FIGURES, figure
+
+
+@pytest.fixture(scope="module")
+def records(tmp_path_factory):
+    """Short runs on the digits, relabelled as LeNet-5 so that they have published rows."""
+    out = tmp_path_factory.mktemp("runs")
+    tried = [{"seed": 0}, {"seed": 1}, {"lr": 0.001}, {"method": "sgd", "lr": 1e6}]
+    found = [run("digits", epochs=2, out=out, **options).record for options in tried]
+    for record in found:
+        record["config"]["model"] = "lenet5"
+    return found
+
+
+def test_table_2(records, tmp_path):
+    for i, record in enumerate(records):
+        Store(tmp_path).save(f"run{i}", record, {})
+    (tmp_path / "<img src=x>").mkdir()
+    (tmp_path / "<img src=x>/result.json").write_text("{")
+    report = write_report(tmp_path)
+    assert "Left out: &lt;img src=x&gt;. result.json is damaged" in report.overview.markup
+
+    table = pd.read_csv(tmp_path / "eksgld/tables/table2.csv").query("status != 'not run'")
+    diverged, pair, other = table.itertuples()
+    accuracies = [100 * record["metrics"]["accuracy"] for record in records[:2]]
+    assert (pair.method, pair.seeds, pair.changes) == ("EKSGLD", 2, "reduced, epochs=2")
+    assert pair.accuracy == pytest.approx(np.mean(accuracies), rel=1e-5)
+    assert pair.accuracy_sd == pytest.approx(np.std(accuracies, ddof=1), rel=1e-5)
+    assert (pair.accuracy_published, pair.released_tace_published) == (65.30, 0.3137)
+    assert (other.seeds, other.changes) == (1, "reduced, epochs=2, lr=0.001")
+    assert diverged.status.startswith("diverged at step") and np.isnan(diverged.accuracy)
+
+
+def test_a_figure_draws_the_mean_and_marks_the_rest(records):
+    drawn = figure(3, group(records))
+    mnist, lenet5, resnet = drawn.axes[:3]
+    published_sgd, ours, published = lenet5.lines
+    mean = np.mean([record["last"]["rotation"]["accuracy"] for record in records[:2]], axis=0)
+    np.testing.assert_allclose(ours.get_ydata(), 100 * mean)
+    assert (published_sgd.get_ydata()[0], published.get_ydata()[0]) == (57.72, 65.30)
+    assert mnist.texts[0].get_text() == resnet.texts[0].get_text() == "not run"
+    assert lenet5.texts[0].get_text().splitlines() == [
+        "diverged: SGD",
+        "not run: SGLD, pSGLD, ASGLD, KSGLD",
+        "reduced, epochs=2: EKSGLD",
+    ]
+
+
+def test_an_empty_threshold_is_not_drawn_as_zero_accuracy(records):
+    assert records[0]["last"]["thresholds"]["count"][-1] == 0
+    assert np.isnan(FIGURES[2][0].curve(records[0])[1][-1])
+
+
+def test_revisions_are_never_averaged(records):
+    old = copy.deepcopy(records[1]) | {"revision": 0}
+    labels = [arm.label for arm in group([old, records[0]])]
+    assert labels == ["reduced, epochs=2", "reduced, epochs=2, revision 0"]
+
+
+def test_a_missing_store_is_an_error(tmp_path):
+    with pytest.raises(ValueError, match="no result store"):
+        write_report(tmp_path / "typo")
