@@ -59,7 +59,7 @@ def draw_bins(
     ax.plot([0, 1], [0, 1], **TARGET)
     ax.plot(confidence, accuracy, "o-", color=colour, label=label, clip_on=False)
     ax.set(xlabel="Confidence", ylabel="Accuracy", xlim=(0, 1), ylim=(0, 1), aspect="equal")
-    ax.legend(loc="upper left", frameon=False)
+    ax.legend(loc="upper left", frameon=True, edgecolor="none")
     return ax
 
 # %% ../nbs/plots.ipynb #106abdae

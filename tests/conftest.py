@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -12,10 +13,12 @@ ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "reference"
 
 
-def tool(name, *arguments, cwd=ROOT, **options):
+def tool(name, *arguments, cwd=ROOT):
     """Run a command of this environment, and return its exit status and all that it printed."""
     command = [Path(sys.executable).with_name(name), *map(str, arguments)]
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, **options)
+    # ipykernel treats its terminal differently when it sees that pytest is running.
+    env = {key: value for key, value in os.environ.items() if key != "PYTEST_CURRENT_TEST"}
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     return done.returncode, done.stdout + done.stderr
 
 

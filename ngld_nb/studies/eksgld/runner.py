@@ -74,7 +74,7 @@ def _train(run: Training, checkpoint: Path) -> None:
         if row["epoch"] < epochs:
             write_checkpoint(checkpoint, run.state_dict() | {"threads": torch.get_num_threads()})
         note = f"epoch {row['epoch']}/{epochs} done, test accuracy {row['accuracy']:.2%}"
-        progress.advance(0, note, pause=3)
+        progress.advance(0, note, pause=3 if row["epoch"] < epochs else 0)
 
 
 def _compute(config: Config, data: Data, store: Store, device: torch.device, threads: int) -> None:

@@ -1,0 +1,108 @@
+"""Every notebook runs: components with nbdev, the rest with papermill."""
+
+import json
+import re
+
+import pandas as pd
+import pytest
+from conftest import ROOT, data_root, tool
+
+NOTEBOOKS = sorted(
+    p for p in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in p.parts
+)
+COMPONENTS = [path for path in NOTEBOOKS if not path.name.startswith(("run_", "report_"))]
+
+
+def name_of(path):
+    return str(path.relative_to(ROOT / "nbs"))
+
+
+def papermill(notebook, folder, **parameters):
+    flags = [word for pair in parameters.items() for word in ("-p", *pair)]
+    return tool("papermill", ROOT / f"nbs/{notebook}.ipynb", "out.ipynb", *flags, cwd=folder)
+
+
+def shown(folder, kind):
+    cells = json.loads((folder / "out.ipynb").read_text())["cells"]
+    outputs = [output.get("data", {}) for cell in cells for output in cell.get("outputs", [])]
+    return ["".join(output[kind]) for output in outputs if kind in output]
+
+
+@pytest.mark.parametrize("notebook", COMPONENTS, ids=name_of)
+def test_component(notebook):
+    assert "skip_exec" not in notebook.read_text() and "eval: false" not in notebook.read_text()
+    status, output = tool("nbdev-test", notebook)
+    assert status == 0, output
+
+
+def test_links_between_notebooks_resolve():
+    links = [
+        (notebook, target)
+        for notebook in NOTEBOOKS
+        for target in re.findall(r"\]\(([^):]+\.ipynb)\)", notebook.read_text())
+    ]
+    links += [
+        (ROOT / "README.md", t)
+        for t in re.findall(r"\]\(([^):#]+)\)", (ROOT / "README.md").read_text())
+    ]
+    assert len(links) > 50
+    assert [link for link in links if not (link[0].parent / link[1]).exists()] == []
+
+
+def test_run_digits(tmp_path):
+    status, output = papermill("run_digits", tmp_path, Method="KSGLD", lr="3e-2", out="my store")
+    assert status == 0, output
+    assert re.search(
+        r"left\] epoch 30/30 done", output
+    )  # on the terminal, not only in the notebook
+    (row,) = pd.read_csv(tmp_path / "my store/summary.csv").itertuples()
+    assert (row.method, row.lr) == ("ksgld", 0.03) and row.accuracy > 0.9
+    assert len(shown(tmp_path, "image/png")) == 1
+    assert f"{100 * row.accuracy:.2f}" in shown(tmp_path, "text/html")[0]
+
+
+def test_a_diverged_run_is_shown_as_such(tmp_path):
+    status, output = papermill(
+        "run_digits", tmp_path, method="ksgld", variant="printed", out="store"
+    )
+    assert status == 0, output
+    assert "diverged at step" in shown(tmp_path, "text/html")[0]
+
+
+@pytest.mark.parametrize(
+    ("notebook", "dataset", "published"),
+    [("run_cifar", "cifar10", "57.72"), ("run_mnist", "mnist", "99.05")],
+)
+def test_a_run_on_real_data_shows_the_published_row(notebook, dataset, published, tmp_path):
+    short = {"method": "sgd", "epochs": 1, "train_size": 400, "test_size": 50}
+    status, output = papermill(notebook, tmp_path, data=data_root(dataset), out="store", **short)
+    assert status == 0, output
+    table = shown(tmp_path, "text/html")[0]
+    assert published in table and "reduced" in table
+
+
+@pytest.mark.parametrize("notebook", [p.stem for p in NOTEBOOKS if p not in COMPONENTS])
+def test_an_unknown_parameter_stops_the_notebook(notebook, tmp_path):
+    status, output = papermill(notebook, tmp_path, out="store", metod="sgd")
+    assert status != 0 and re.search(
+        r"Unknown parameter 'metod'. Choose from: [a-z_, ]*out", output
+    )
+    assert not (tmp_path / "store").exists()
+
+
+def test_reproduce(tmp_path):
+    (tmp_path / "mine.ini").write_text(
+        "[tiny]\ndescription = <i>Only</i> a test\n"
+        "[tiny.runs]\ndataset = digits\nepochs = 2\nmethod = ksgld\nvariant = released, printed"
+    )
+    command = "ngld-nb", "reproduce", "--settings", "mine.ini", "--preset", "TINY", "--out", "store"
+    status, output = tool(*command, "--device", "tpu", cwd=tmp_path)
+    assert status == 1 and "Unknown device 'tpu'" in output and "Traceback" not in output
+
+    status, output = tool(*command, cwd=tmp_path)
+    assert status == 0, output
+    page = (tmp_path / "store/report.html").read_text()
+    assert "&lt;i&gt;Only&lt;/i&gt; a test" in page and "diverged at step" in page
+    assert page.count('src="data:image/png') == 5 and not re.search(
+        '(src|href)="(https?:)?//', page
+    )
