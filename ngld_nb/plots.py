@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from .metrics.calibration import confidence_bins, ece
 from .metrics.inputs import Values
@@ -43,6 +44,13 @@ STYLE: Any = {
     "figure.constrained_layout.use": True,
 }
 
+
+def new_figure(size: tuple[float, float]) -> Figure:
+    """A figure that pyplot neither shows nor keeps alive."""
+    fig = plt.figure(figsize=size)
+    plt.close(fig)
+    return fig
+
 # %% ../nbs/plots.ipynb #9230956b
 def draw_bins(
     ax: Axes,
@@ -59,7 +67,7 @@ def draw_bins(
     ax.plot([0, 1], [0, 1], **TARGET)
     ax.plot(confidence, accuracy, "o-", color=colour, label=label, clip_on=False)
     ax.set(xlabel="Confidence", ylabel="Accuracy", xlim=(0, 1), ylim=(0, 1), aspect="equal")
-    ax.legend(loc="upper left", frameon=True, edgecolor="none")
+    ax.legend(loc="best", frameon=True, edgecolor="none")
     return ax
 
 # %% ../nbs/plots.ipynb #106abdae

@@ -8,7 +8,7 @@ import pytest
 from conftest import ROOT
 
 PUBLIC = {
-    "optim": "SGLD PSGLD KSGLD EKSGLD ASGLD",
+    "optim": "SGLD PSGLD KSGLD EKSGLD ASGLD Diverged",
     "metrics": "accuracy nll brier auc_mu ece mce oe sce ace tace entropy ood_auroc",
     "plots": "reliability_diagram",
     "studies.eksgld": "make_model make_optimizer run sweep run_figure run_table write_report",

@@ -62,6 +62,8 @@ def test_a_bin_includes_its_right_edge():
         ([[math.nan, 1.0]], [0], "NaN"),
         ([[0.5, 0.5]], [math.nan], "NaN"),
         (np.empty((0, 3)), [], "empty"),
+        ([[0.5, 0.5]], None, "labels is None"),
+        ([[0.5, 0.5]], np.ma.array([0], mask=True), "masked"),
         ([[0.5, 0.5]], [0, 1], "1 rows but labels has 2"),
         ([[0.5, 0.5]], [2], "from 0 to 1"),
         ([[0.5, 0.5]], [-1], "from 0 to 1"),
@@ -94,6 +96,7 @@ def test_containers_do_not_matter(score):
     assert score(PROBS.tolist(), LABELS.tolist()) == clean
     assert score(tensor, torch.tensor(LABELS).float()) == clean
     assert score(list(tensor), list(torch.tensor(LABELS))) == clean
+    assert score([list(row) for row in tensor], LABELS) == clean
     assert score(pd.DataFrame(PROBS), LABELS.astype("u1")[:, None]) == pytest.approx(clean)
 
 

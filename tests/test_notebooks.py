@@ -1,8 +1,11 @@
 """Every notebook runs: components with nbdev, the rest with papermill."""
 
 import json
+import multiprocessing
 import re
+from concurrent.futures import ProcessPoolExecutor
 
+import nbdev.test
 import pandas as pd
 import pytest
 from conftest import ROOT, data_root, tool
@@ -11,6 +14,10 @@ NOTEBOOKS = sorted(
     p for p in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in p.parts
 )
 COMPONENTS = [path for path in NOTEBOOKS if not path.name.startswith(("run_", "report_"))]
+
+# Each component gets a new process, forked from one that has only imported the slow libraries.
+FRESH = multiprocessing.get_context("forkserver")
+FRESH.set_forkserver_preload(["nbdev.test", "pandas", "sklearn.metrics", "torchvision"])
 
 
 def name_of(path):
@@ -31,8 +38,9 @@ def shown(folder, kind):
 @pytest.mark.parametrize("notebook", COMPONENTS, ids=name_of)
 def test_component(notebook):
     assert "skip_exec" not in notebook.read_text() and "eval: false" not in notebook.read_text()
-    status, output = tool("nbdev-test", notebook)
-    assert status == 0, output
+    with ProcessPoolExecutor(1, mp_context=FRESH) as process:
+        passed, _ = process.submit(nbdev.test.test_nb, notebook).result()
+        assert passed
 
 
 def test_links_between_notebooks_resolve():
@@ -50,7 +58,7 @@ def test_links_between_notebooks_resolve():
 
 
 def test_run_digits(tmp_path):
-    status, output = papermill("run_digits", tmp_path, Method="KSGLD", lr="3e-2", out="my store")
+    status, output = papermill("run_digits", tmp_path, Method="KSGLD", lr="3e-2", Out="my store")
     assert status == 0, output
     assert re.search(
         r"left\] epoch 30/30 done", output

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ngld_nb.optim import ASGLD, EKSGLD, KSGLD, PSGLD, SGLD
+from ngld_nb.optim import ASGLD, EKSGLD, KSGLD, PSGLD, SGLD, Diverged
 
 FULL = {"momentum": 0.8, "trust_region": 0.03, "update_every": 2, "refresh_every": 4}
 SAMPLERS = {
@@ -118,7 +118,7 @@ def test_a_foreign_state_is_refused():
 
 
 @each_sampler
-@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("bad", [math.nan, math.inf, 1e20])
 def test_a_bad_gradient_changes_nothing(make, bad):
     model = network()
     sampler = make(model)
@@ -234,6 +234,75 @@ def test_micro_batches_and_stray_passes_give_the_same_step(kind):
         sampler.step()
         found.append(weights(model))
     torch.testing.assert_close(*found, rtol=0, atol=1e-9)
+
+
+def discarded_nan_batch(model, sampler):
+    F.cross_entropy(model(X * math.nan), Y).backward()
+    with pytest.raises(Diverged):
+        sampler.step()
+    model.zero_grad(set_to_none=False)
+    F.cross_entropy(model(X), Y).backward()
+
+
+def saliency_map(model, sampler):
+    loss, z = F.cross_entropy(model(X), Y), X.clone().requires_grad_()
+    torch.autograd.grad(model(z).sum(), z)
+    loss.backward()
+
+
+def two_backward_passes(model, sampler):
+    half = F.cross_entropy(model(X), Y) / 2
+    half.backward(retain_graph=True)
+    half.backward()
+
+
+@pytest.mark.parametrize("loop", [discarded_nan_batch, saliency_map, two_backward_passes])
+def test_statistics_follow_the_gradients(loop):
+    plain, model = network(), network()
+    train(plain, EKSGLD(plain, 0.01, num_data=100, seed=0))
+    sampler = EKSGLD(model, 0.01, num_data=100, seed=0)
+    loop(model, sampler)
+    sampler.step()
+    same(weights(model), weights(plain))
+
+
+def test_a_scaled_loss_is_refused_unless_the_fisher_is_sampled():
+    def scaled_step(likelihood, scale):
+        model, scaler = network(), torch.amp.GradScaler("cpu", scale)
+        sampler = EKSGLD(model, 0.01, num_data=100, likelihood=likelihood, seed=0)
+        scaler.scale(F.cross_entropy(model(X), Y)).backward()
+        scaler.step(sampler)
+        return weights(model)
+
+    same(scaled_step("categorical", 2.0**16), scaled_step("categorical", 1.0))
+    with pytest.raises(ValueError, match="GradScaler"):
+        scaled_step(None, 2.0**16)
+
+
+@each_sampler
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_model_that_holds_its_sampler_can_be_copied(make, clone):
+    model = network()
+    model.sampler = make(model)
+    train(model, model.sampler, 2)
+    twin = clone(model)
+    for each in (model, twin):
+        train(each, each.sampler, 3)
+    same(weights(twin), weights(model))
+
+
+def test_what_would_be_silently_wrong_is_refused():
+    model = nn.Linear(2, 1)
+    with pytest.raises(ValueError, match="cannot set 'weight_decay'"):
+        SGLD(model, 0.1, num_data=10, params=[{"params": [model.weight], "weight_decay": 0.1}])
+    with pytest.raises(ValueError, match="Half-precision"):
+        SGLD(network().bfloat16(), 0.1, num_data=10)
+    sampler = EKSGLD(model, 0.1, num_data=10, likelihood="categorical")
+    with pytest.raises(ValueError, match="two or more classes"):
+        model(torch.ones(3, 2))
+    sampler.param_groups[0]["lr"] = -0.1
+    with pytest.raises(ValueError, match="lr must be"):
+        sampler.step()
 
 
 def test_an_eksgld_step_against_a_dense_computation():

@@ -22,7 +22,7 @@ def records(tmp_path_factory):
 
 
 def test_table_2(records, tmp_path):
-    for i, record in enumerate(records):
+    for i, record in enumerate([*records, records[0]]):  # a copied folder is no new seed
         Store(tmp_path).save(f"run{i}", record, {})
     (tmp_path / "<img src=x>").mkdir()
     (tmp_path / "<img src=x>/result.json").write_text("{")

@@ -156,6 +156,18 @@ def test_a_damaged_checkpoint_is_named_and_runs_no_code(damage, tmp_path, monkey
     assert not (tmp_path / "ran").exists()
 
 
+def test_another_runs_files_are_not_taken_for_this_ones(tmp_path, monkeypatch, capsys):
+    whole = run("digits", epochs=2, out=tmp_path / "whole", **SMALL).folder
+    interrupt(monkeypatch, 4, epochs=2, seed=1, out=tmp_path / "other", **SMALL)
+    other = run("digits", epochs=1, out=tmp_path / "other", **SMALL).folder
+    mixed = shutil.copytree(other, tmp_path / whole.name)
+    shutil.copy(*tmp_path.glob("other/*/*.pt"), mixed)
+    run("digits", epochs=2, out=tmp_path, **SMALL)
+    printed = capsys.readouterr().out
+    assert "another configuration's result" in printed and "belongs to another run" in printed
+    assert arrays(mixed) == arrays(whole)
+
+
 def test_a_newer_format_is_left_alone(tmp_path):
     path = run("digits", epochs=1, out=tmp_path, **SMALL).folder / "result.json"
     path.write_text(newer := json.dumps({"format_version": 99}))

@@ -38,12 +38,14 @@ def test_a_file_as_people_save_it(text, tmp_path):
     [
         ("0.01", "0,01", "lr must be a finite number"),
         ("method", "methods", "Unknown key 'methods'"),
-        ("out =", "output =", r"Unknown key in \[paths\]"),
+        ("out =", "output =", r"Unknown key 'output' in \[paths\]"),
+        ("[paths]", "[path]", r"Unknown key 'out' in \[path\]"),
+        (CLEAN, "", "no sections"),
         ("dataset = digits\n", "", "dataset is missing"),
         ("lr = 0.01", "lr = 0.01\nLR = 0.1", "already exists"),
         ("lr = 0.01", "  lr = 0.01", "indented"),
         ("[paths]", "[MINE.runs]", "twice"),
-        ("[mine.runs]", "[mine]", r"Unknown key in \[mine\]"),
+        ("[mine.runs]", "[mine]", r"Unknown key 'dataset' in \[mine\]"),
         ("[paths]\n", "", "no section headers"),
     ],
 )

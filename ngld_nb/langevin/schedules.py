@@ -16,9 +16,9 @@ def warm_up(k: int, length: int) -> float:
 
 def cosine(k: int, steps: int) -> float:
     """Fall from 1 to 0 along half a cosine."""
-    return (1 + math.cos(math.pi * k / steps)) / 2
+    return (1 + math.cos(math.pi * min(k / steps, 1))) / 2
 
 
 def plateau(k: int, steps: int, floor: float = 0.0) -> float:
     """Hold 1 for half of `steps`, then fall along a line to `floor`."""
-    return floor + (1 - floor) * min(1.0, 2 * (1 - k / steps))
+    return floor + (1 - floor) * min(1.0, 2 * max(1 - k / steps, 0))

@@ -18,15 +18,24 @@ Floats: TypeAlias = NDArray[np.float64]
 Labels: TypeAlias = NDArray[np.int64]
 
 
+def _detached(values: Any) -> Any:
+    if isinstance(values, torch.Tensor):
+        return values.detach().cpu().double().numpy()
+    nested = (
+        isinstance(values, list | tuple)
+        and values
+        and isinstance(values[0], list | tuple | torch.Tensor)
+    )
+    return [_detached(row) for row in values] if nested else values
+
+
 def as_floats(name: str, values: Any) -> Floats:
     """A finite, non-empty float64 array from a tensor, an array or nested lists of them."""
-    if isinstance(values, torch.Tensor):
-        values = values.detach().cpu().double().numpy()
-    elif isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
-        values = [as_floats(name, row) for row in values]
+    if values is None or np.ma.is_masked(values):
+        raise ValueError(f"{name} is None or has masked entries. Pass only the rows to score.")
     try:
-        array = np.asarray(values, dtype=np.float64)
-    except (TypeError, ValueError) as error:
+        array = np.asarray(_detached(values), dtype=np.float64)
+    except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
     if array.size == 0:
         raise ValueError(f"{name} is empty: there is nothing to score.")
@@ -41,7 +50,7 @@ def as_probs(probs: Values) -> Floats:
     if q.ndim == 3:
         raise ValueError(
             f"probs must be (rows, classes), got {q.shape}. For an ensemble, average the "
-            "members' probabilities first."
+            "members' probabilities first; for batches, concatenate them."
         )
     if q.ndim != 2 or q.shape[1] < 2:
         raise ValueError(

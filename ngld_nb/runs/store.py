@@ -62,12 +62,12 @@ class Store:
     def save(
         self, run: str, record: Record, arrays: Mapping[str, Mapping[str, NDArray[Any]]]
     ) -> None:
-        """Write each of `arrays` as an NPZ file, and then the record."""
+        """Write each of `arrays` as an NPZ file, then the record, which may list earlier files."""
         for name, content in arrays.items():
             with atomic(self.root / run / name) as file:
                 versioned: dict[str, Any] = {"format_version": FORMAT_VERSION, **content}
                 np.savez(file, **versioned)
-        files = {name: _sha256(self.root / run / name) for name in arrays}
+        files = record.get("files", {}) | {name: _sha256(self.root / run / name) for name in arrays}
         write_record(self.root / run / "result.json", record | {"files": files})
 
     def load(self, run: str) -> Record | None:
@@ -83,13 +83,25 @@ class Store:
                 raise Damaged(f"{folder / name} is damaged: it does not match its checksum.")
         return record
 
+    def find(self, run: str, config: dict[str, Any], announce: bool = False) -> Record | None:
+        """The record of `config`. A damaged run counts as missing, and is named if `announce`."""
+        try:
+            record = self.load(run)
+            if record and record["config"] != config:
+                raise Damaged(f"{self.root / run} holds another configuration's result.")
+            return record
+        except Damaged as error:
+            if announce:
+                say(f"{error} Computing this run again.")
+            return None
+
     def scan(self) -> tuple[dict[str, Record], dict[str, str]]:
         """The readable records, and what is wrong with the others, both by run."""
         records, faults = {}, {}
         for path in sorted(self.root.glob("*/result.json")):
             try:
                 records[path.parent.name] = read_record(path)
-            except (Damaged, NewerFormat) as error:
+            except (Damaged, NewerFormat, OSError) as error:
                 faults[path.parent.name] = str(error).replace(str(path), path.name)
         return records, faults
 

@@ -90,16 +90,16 @@ class Arm:
 
 def group(records: Iterable[Record]) -> list[Arm]:
     """The study's arms, those nearest to the protocol first."""
-    runs = defaultdict(list)
+    runs: dict[str, dict[int, Record]] = defaultdict(dict)  # by seed, so that a copy counts once
     for record in records:
         if record["study"] == "eksgld":
             key = [record["config"] | {"seed": None}, record["options"], record["revision"]]
-            runs[json.dumps(key, sort_keys=True)].append(record)
+            runs[json.dumps(key, sort_keys=True)].setdefault(record["config"]["seed"], record)
 
     def distance(arm: Arm) -> tuple[int, int]:
         return len(arm.departures), -arm["epochs"] * arm["train_size"]
 
-    return sorted(map(Arm, runs.values()), key=distance)
+    return sorted((Arm(list(seeds.values())) for seeds in runs.values()), key=distance)
 
 
 def select(arms: list[Arm], **parameters: str) -> list[Arm]:

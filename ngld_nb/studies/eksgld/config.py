@@ -8,14 +8,14 @@ __all__ = ['REVISION', 'TASKS', 'PARAMETERS', 'Task', 'task_options', 'Config', 
 
 # %% ../../../nbs/studies/eksgld/config.ipynb #431046fb
 import math
-import re
 from dataclasses import asdict, dataclass, fields
 from itertools import product
 from typing import Any, NamedTuple
 
-from ...checks import choice, real, whole
+from ...checks import choice, given, real, whole
 from ...langevin.schedules import cosine, plateau, warm_up
-from ...runs.files import fingerprint
+from ...runs.files import fingerprint, seed_of
+from ...runs.settings import listed
 from .recipes import METHODS, VARIANTS, default_options, is_warm
 
 # %% ../../../nbs/studies/eksgld/config.ipynb #a6f4bd79
@@ -89,16 +89,14 @@ class Config:
 
     def seed_for(self, *purpose: str | int) -> int:
         """An independent seed for each purpose. As in the article, methods share no weights."""
-        parts = [self.dataset, self.model, self.method, self.variant, self.seed, *purpose]
-        return int(fingerprint(parts)[:15], 16)
+        return seed_of(self.dataset, self.model, self.method, self.variant, self.seed, *purpose)
 
 
 PARAMETERS = [field.name for field in fields(Config)]
 
 # %% ../../../nbs/studies/eksgld/config.ipynb #fbac48d6
 def _or(value: Any, default: Any) -> Any:
-    blank = value is None or (isinstance(value, str) and value.strip().casefold() in ("", "none"))
-    return default if blank else value
+    return value if given(value) else default
 
 
 def configure(
@@ -167,8 +165,7 @@ def expand(grid: dict[str, str]) -> list[Config]:
     axes: dict[str, list[Any]] = {}
     for key, text in grid.items():
         key = choice("key", key, PARAMETERS)
-        listed = key in ("model", "method", "variant", "seed")
-        axes[key] = (re.findall(r"""[^\s,;'"\[\]]+""", text) if listed else []) or [text]
+        axes[key] = listed(text) if key in ("model", "method", "variant", "seed") else [text]
     if "dataset" not in axes:
         raise ValueError(f"The key dataset is missing. Choose from: {', '.join(TASKS)}.")
     return [configure(**dict(zip(axes, values, strict=True))) for values in product(*axes.values())]

@@ -17,9 +17,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from ...plots import LOOKS, STYLE, draw_bins
+from ...plots import LOOKS, STYLE, draw_bins, new_figure
 from ...runs.store import Record
 from .arms import SETTINGS, Arm, models_in, published_row, select
+from .recipes import METHODS
 from .runner import Result
 
 # %% ../../../nbs/studies/eksgld/figures.ipynb #8b0b2460
@@ -122,8 +123,8 @@ def draw_panel(ax: Axes, panel: Panel, arms: list[Arm]) -> Axes:
 # %% ../../../nbs/studies/eksgld/figures.ipynb #434db088
 def _note(arms: list[Arm]) -> str:
     by_method, remarks = {arm["method"]: arm for arm in arms}, defaultdict(list)
-    for method, look in LOOKS.items():
-        arm = by_method.get(method)
+    for method in METHODS:
+        arm, look = by_method.get(method), LOOKS[method]
         if not arm or not arm.finished:
             remarks["diverged" if arm else "not run"].append(look.label)
         else:
@@ -131,21 +132,15 @@ def _note(arms: list[Arm]) -> str:
                 ", ".join(filter(None, [arm.label, arm.status.replace("finished", "")]))
             ].append(look.label)
     lines = [
-        f"{remark}: {', '.join(names) if len(names) < len(LOOKS) else 'all'}"
+        f"{remark}: {', '.join(names) if len(names) < len(METHODS) else 'all'}"
         for remark, names in remarks.items()
         if remark
     ]
     return "\n".join(textwrap.fill(line, 52) for line in lines)
 
 
-def _new_figure(size: tuple[float, float]) -> Figure:
-    fig = plt.figure(figsize=size)
-    plt.close(fig)  # the caller decides whether it is shown, and pyplot does not keep it alive
-    return fig
-
-
 def _legend(figure: Figure, published: bool) -> None:
-    handles = [Line2D([], [], label=look.label, **_line_style(m)) for m, look in LOOKS.items()]
+    handles = [Line2D([], [], label=LOOKS[m].label, **_line_style(m)) for m in METHODS]
     hollow = Line2D([], [], color="black", marker="o", ms=8, mfc="none", ls="", label="Published")
     figure.legend(
         handles=handles + [hollow] * published,
@@ -159,12 +154,12 @@ def figure(number: int, arms: list[Arm], variant: str = "released") -> Figure:
     """The article's Figure `number`, for the runs of one variant."""
     panels, arms = FIGURES[number], select(arms, variant=variant)
     columns = {
-        model: [arm for m in LOOKS for arm in select(arms, model=model, method=m)[:1]]
+        model: [arm for m in METHODS for arm in select(arms, model=model, method=m)[:1]]
         for model in models_in(arms)
     }
     widths = [3.4 if any(arm.finished for arm in drawn) else 1.15 for drawn in columns.values()]
     with plt.rc_context(STYLE):
-        fig = _new_figure((max(sum(widths), 7), 2.5 * len(panels) + 0.9))
+        fig = new_figure((max(sum(widths), 7), 2.5 * len(panels) + 0.9))
         grid = fig.subplots(len(panels), len(columns), squeeze=False, width_ratios=widths)
         for axes, width, (model, drawn) in zip(grid.T, widths, columns.items(), strict=True):
             for ax, panel in zip(axes, panels, strict=True):
@@ -200,7 +195,7 @@ def run_figure(result: Result) -> Figure:
     record = result.record
     arm, look = Arm([record]), LOOKS[record["config"]["method"]]
     with plt.rc_context(STYLE):
-        fig = _new_figure((7.5, 3.4))
+        fig = new_figure((7.5, 3.4))
         left, right = fig.subplots(1, 2, width_ratios=[4, 3])
         draw_panel(left, FIGURES[1][0], [arm]).set_title("Each epoch's checkpoint")
         if arm.finished:

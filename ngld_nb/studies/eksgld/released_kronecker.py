@@ -44,7 +44,7 @@ class ReleasedKSGLD(KroneckerReplica):
     def _refresh(self, layer: Layer) -> dict[str, Any]:
         rows = self._recorder.rows()
         x, gradient = (
-            torch.cat(parts) for parts in zip(*self._recorder.records[layer], strict=True)
+            torch.cat(parts) for parts in zip(*self._recorder.records(layer), strict=True)
         )
         a, delta = by_position(layer, x), rows * by_position(layer, gradient)
         a = a if layer.bias is None else nn.functional.pad(a, (0, 1), value=1.0)

@@ -60,7 +60,10 @@ def _scores(run: Training) -> tuple[Record, dict[str, dict[str, Any]]]:
 # %% ../../../nbs/studies/eksgld/runner.ipynb #b6ace5d6
 def _saved_state(path: Path) -> dict[str, Any] | None:
     try:
-        return read_checkpoint(path) if path.exists() else None
+        state = read_checkpoint(path) if path.exists() else None
+        if state and state.get("run") != path.parent.name:
+            raise Damaged(f"{path} belongs to another run.")
+        return state
     except Damaged as error:
         say(f"{error} Starting this run again.")
         return None
@@ -72,7 +75,10 @@ def _train(run: Training, checkpoint: Path) -> None:
     while len(run.history) < epochs:
         row = train_epoch(run, progress.advance)
         if row["epoch"] < epochs:
-            write_checkpoint(checkpoint, run.state_dict() | {"threads": torch.get_num_threads()})
+            write_checkpoint(
+                checkpoint,
+                run.state_dict() | {"run": run.config.name, "threads": torch.get_num_threads()},
+            )
         note = f"epoch {row['epoch']}/{epochs} done, test accuracy {row['accuracy']:.2%}"
         progress.advance(0, note, pause=3 if row["epoch"] < epochs else 0)
 
@@ -118,23 +124,16 @@ class Result:
         return f"Accuracy {m['accuracy']:.2%}, NLL {nll}, ECE {m['ece']:.4f}."
 
 
-def _stored(store: Store, config: Config, announce: bool = False) -> Record | None:
-    try:
-        return store.load(config.name)
-    except Damaged as error:
-        if announce:
-            say(f"{error} Computing this run again.")
-        return None
-
-
 def execute(
     config: Config, data: Callable[[], Data], store: Store, device: torch.device, threads: int
 ) -> Result:
     """The result of `config`, from the store or else by training."""
     say(f"Run {config.name}")
-    images = None if _stored(store, config) else data()  # missing data must not leave a folder
+    images = (
+        None if store.find(config.name, asdict(config)) else data()
+    )  # missing data must not leave a folder
     with store.claim(config.name) as folder:
-        record = _stored(store, config, announce=True)
+        record = store.find(config.name, asdict(config), announce=True)
         if record:
             say("Already done; reading its result.")
         else:
@@ -177,13 +176,8 @@ def run(
 # %% ../../../nbs/studies/eksgld/runner.ipynb #cda5f9d5
 def plan(settings: Settings, preset: str) -> list[Config]:
     """The configurations of `preset`, each once."""
-    configs = []
-    for section, grid in settings.preset(preset)[1].items():
-        try:
-            configs += expand(grid)
-        except ValueError as error:
-            raise ValueError(f"In [{section}]: {error}") from None
-    return list(dict.fromkeys(configs))
+    grids = settings.grids(preset, "eksgld", expand)
+    return list(dict.fromkeys(config for grid in grids for config in grid))
 
 
 def sweep(
@@ -197,10 +191,12 @@ def sweep(
     """Run all of `preset`, from the file `settings` or the project's own `settings.ini`."""
     read = Settings.read(settings)
     configs, chosen = plan(read, preset), pick_device(device)
+    if not configs:
+        return []
     root, store = read.path("data", data), Store(read.path("out", out))
     loaded = lru_cache(load)
     data_of = {c: partial(loaded, c.dataset, root, c.variant == "released") for c in configs}
-    missing = [config for config in configs if not _stored(store, config)]
+    missing = [config for config in configs if not store.find(config.name, asdict(config))]
     for config in missing:
         data_of[config]()
     say(f"{len(configs) - len(missing)} of {len(configs)} runs are already done.")

@@ -18,7 +18,7 @@ import pooch
 from filelock import FileLock
 from torchvision.datasets import CIFAR10, MNIST, SVHN
 
-from ...runs.progress import say
+from ...runs.progress import Progress, say
 
 # %% ../../../nbs/studies/eksgld/sources.ipynb #4c9a1296
 @dataclass(frozen=True)
@@ -60,11 +60,24 @@ SOURCES = {
 }
 
 # %% ../../../nbs/studies/eksgld/sources.ipynb #5dd00b8d
-TIMEOUT = 5  # seconds of silence from a server
+TIMEOUT = 5, 30  # seconds to connect, and of silence after that
 
 
 class MissingData(OSError):
     """A data set is absent or damaged, and could not be fetched."""
+
+
+class _Meter(Progress):
+    """`Progress` in the shape that pooch expects of a bar. It sets `total` itself."""
+
+    def update(self, size: int) -> None:
+        if self.total:
+            self.advance(min(size, self.total - self.done), "downloading", pause=10)
+
+    def reset(self) -> None:
+        pass
+
+    close = reset
 
 
 def _unpack(archive: Path, target: Path) -> None:
@@ -83,7 +96,7 @@ def _fetch(source: Source, root: Path) -> None:
     archive, target = source.archive(root), source.target(root)
     if not archive.exists():
         say(f"Downloading {source.url}")
-        downloader = pooch.HTTPDownloader(timeout=TIMEOUT)
+        downloader = pooch.HTTPDownloader(progressbar=_Meter(total=0), timeout=TIMEOUT)
         pooch.retrieve(
             source.url, f"md5:{source.md5}", archive.name, archive.parent, downloader=downloader
         )
