@@ -9,7 +9,8 @@ from conftest import ROOT
 
 PUBLIC = {
     "optim": "SGLD PSGLD KSGLD EKSGLD ASGLD",
-    "metrics": "accuracy nll brier auc_mu ece mce oe sce ace tace entropy ood_auroc",
+    "metrics": "accuracy nll brier auc_mu ece mce oe sce ace tace entropy ood_auroc "
+    "coverage q2 mmd mmd_thin ksd stein_thin",
     "plots": "reliability_diagram",
     "studies.eksgld": "make_model make_optimizer run sweep run_figure run_table write_report",
 }
