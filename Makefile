@@ -51,4 +51,4 @@ docs: install  ## the site, in _docs/
 	"$(BIN)/nbdev-docs"
 
 report: install  ## the tables and figures in papers/, from its committed results
-	"$(BIN)/ngld-nb" report --out papers/eksgld/results --to papers/eksgld
+	"$(BIN)/ngld-nb" report --study eksgld --out papers/eksgld/results --to papers/eksgld

@@ -14,8 +14,9 @@ import papermill
 from nbconvert import HTMLExporter
 
 from . import __version__
+from .checks import choice
 from .runs.files import atomic
-from .runs.settings import ASSETS, Settings
+from .runs.settings import ASSETS, STUDIES, Settings
 
 # %% ../nbs/cli.ipynb #acdd67cc
 PAGE = """<!doctype html>
@@ -43,18 +44,20 @@ def _execute(name: str, store: Path, **parameters: str | None) -> Path:
     return copy
 
 
-def _report(store: Path, to: str | None, note: str) -> Path:
-    notebook = _execute("report_eksgld", store, to=to, note=note)
+def _report(store: Path, studies: Sequence[str], to: str | None, note: str) -> Path:
     exporter = HTMLExporter(
         template_name="basic", exclude_input=True, exclude_output_prompt=True, exclude_raw=True
     )
+    notebooks = [_execute(f"report_{study}", store, to=to, note=note) for study in studies]
     with atomic(store / "report.html") as file:
-        file.write((PAGE + exporter.from_filename(str(notebook))[0]).encode())
+        file.write(
+            (PAGE + "<hr>".join(exporter.from_filename(str(nb))[0] for nb in notebooks)).encode()
+        )
     return store / "report.html"
 
 # %% ../nbs/cli.ipynb #61dc1d3a
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="ngld-nb", description="Reproduce Robbani et al. (2023).")
+    parser = argparse.ArgumentParser(prog="ngld-nb", description="Reproduce two studies.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     reproduce = commands.add_parser(
@@ -70,8 +73,9 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser(
         "report", allow_abbrev=False, help="write the report of the results that exist"
     )
-    report.add_argument("--to", help="the folder for tables and figures (default: OUT/eksgld)")
+    report.add_argument("--to", help="the folder for tables and figures (default: OUT/STUDY)")
     for command in (reproduce, report):
+        command.add_argument("--study", help="eksgld or bnn (default: both)")
         command.add_argument("--out", help="the result store (default: the settings')")
         command.add_argument("--settings", help="a settings.ini to use in place of the project's")
     return parser
@@ -83,17 +87,22 @@ def _dispatch(args: argparse.Namespace) -> Path:
     if args.command == "report":
         if not store.is_dir():
             raise ValueError(f"There is no result store at {store}. Check --out.")
-        return _report(store, args.to, note="")
+        if args.to and not args.study:
+            raise ValueError("--to needs --study: each study has its own tables and figures.")
+        studies = [choice("study", args.study, STUDIES)] if args.study else STUDIES
+        return _report(store, studies, args.to, note="")
+    studies = settings.studies(args.preset, args.study)
     description, _ = settings.preset(args.preset)
     _execute(
         "run_all",
         store,
         preset=args.preset,
+        study=args.study,
         device=args.device,
         data=args.data,
         settings=args.settings,
     )
-    return _report(store, None, description)
+    return _report(store, studies, None, description)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

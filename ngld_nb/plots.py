@@ -22,6 +22,7 @@ class Look(NamedTuple):
     label: str
     colour: str
     marker: str
+    line: str = "-"
 
 
 LOOKS = {
@@ -31,6 +32,18 @@ LOOKS = {
     "asgld": Look("ASGLD", "#999933", "P"),
     "ksgld": Look("KSGLD", "#CC6677", "D"),
     "eksgld": Look("EKSGLD", "#882255", "o"),
+    "sgld-cv": Look("SGLD-CV", "#332288", "s", "--"),
+    "sgld-svrg": Look("SGLD-SVRG", "#332288", "D", "-."),
+    "csgld": Look("C-SGLD", "#332288", ">", ":"),
+    "sghmc": Look("SGHMC", "#88CCEE", "v"),
+    "sghmc-cv": Look("SGHMC-CV", "#88CCEE", "s", "--"),
+    "sghmc-svrg": Look("SGHMC-SVRG", "#88CCEE", "D", "-."),
+    "csghmc": Look("C-SGHMC", "#88CCEE", ">", ":"),
+    "hmc": Look("HMC", "black", "*"),
+    "ensemble": Look("Deep ensemble", "#117733", "o"),
+    "swag": Look("SWAG", "#AA4499", "P"),
+    "dropout": Look("MC dropout", "#DDCC77", "p"),
+    "la-kfac": Look("LA-KFAC", "#CC6677", "o"),  # never drawn with KSGLD
 }
 TARGET: dict[str, Any] = {"color": "grey", "linestyle": ":", "linewidth": 1}
 STYLE: Any = {

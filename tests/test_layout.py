@@ -11,6 +11,8 @@ PUBLIC = {
     "optim": "SGLD PSGLD KSGLD EKSGLD ASGLD Diverged",
     "metrics": "accuracy nll brier auc_mu ece mce oe sce ace tace entropy ood_auroc "
     "coverage q2 mmd mmd_thin ksd stein_thin",
+    "chains": "MLPRegression sample",
+    "studies.bnn": "run sweep run_figure write_report",
     "plots": "reliability_diagram",
     "studies.eksgld": "make_model make_optimizer run sweep run_figure run_table write_report",
 }

@@ -101,7 +101,8 @@ def test_an_unknown_parameter_stops_the_notebook(notebook, tmp_path):
 def test_reproduce(tmp_path):
     (tmp_path / "mine.ini").write_text(
         "[tiny]\ndescription = <i>Only</i> a test\n"
-        "[tiny.runs]\ndataset = digits\nepochs = 2\nmethod = ksgld\nvariant = released, printed"
+        "[tiny.runs]\ndataset = digits\nepochs = 2\nmethod = ksgld\nvariant = released, printed\n"
+        "[tiny.fits]\nstudy = bnn\nmethod = la-kfac\nmap_epochs = 100\nsamples = 10"
     )
     command = "ngld-nb", "reproduce", "--settings", "mine.ini", "--preset", "TINY", "--out", "store"
     status, output = tool(*command, "--device", "tpu", cwd=tmp_path)
@@ -111,6 +112,15 @@ def test_reproduce(tmp_path):
     assert status == 0, output
     page = (tmp_path / "store/report.html").read_text()
     assert "&lt;i&gt;Only&lt;/i&gt; a test" in page and "diverged at step" in page
-    assert page.count('src="data:image/png') == 5 and not re.search(
+    assert page.count('src="data:image/png') == 5 + 12 and not re.search(
         '(src|href)="(https?:)?//', page
     )
+
+
+def test_run_regression(tmp_path):
+    short = {"iterations": 2000, "samples": 50, "map_epochs": 500, "datasets": 1}
+    status, output = papermill("run_regression", tmp_path, method="SGLD-CV", out="store", **short)
+    assert status == 0, output
+    (row,) = pd.read_csv(tmp_path / "store/summary.csv").itertuples()
+    assert row.method == "sgld-cv" and row.q2 > 0.95
+    assert len(shown(tmp_path, "image/png")) == 1 and f"{row.q2:.4f}" in shown(tmp_path, "text/html")[0]

@@ -15,7 +15,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-from ..checks import choice
+from ..checks import choice, given
 
 # %% ../../nbs/runs/settings.ipynb #7ea70053
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -64,7 +64,7 @@ def listed(text: str) -> list[str]:
 
 # %% ../../nbs/runs/settings.ipynb #7b15a404
 T = TypeVar("T")
-STUDIES = ("eksgld",)
+STUDIES = ("eksgld", "bnn")
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,11 @@ class Settings:
         if not grids:
             raise ValueError(f"The preset {name} has no runs. Add a section such as [{name}.runs].")
         return " ".join(self.sections.get(name, {}).get("description", "").split()), grids
+
+    def studies(self, preset: str, only: str | None = None) -> list[str]:
+        """The studies that `preset` has grids for, or just the one asked for."""
+        found = [study for study in STUDIES if self.grids(preset, study, dict)]
+        return [choice(f"study for {preset}", only, found)] if given(only) else found
 
     def grids(self, preset: str, study: str, expand: Callable[[dict[str, str]], T]) -> list[T]:
         """What `expand` makes of each of `study`'s grids in `preset`."""
