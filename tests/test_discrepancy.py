@@ -116,6 +116,11 @@ def test_tight_samples_far_from_each_other():
     assert mmd(x, y) ** 2 == pytest.approx(expected, abs=1e-8)
 
 
+@pytest.mark.parametrize("n", [2, 3, 4, 6])
+def test_the_median_of_odd_and_even_numbers_of_pairs(n):
+    assert median_distance(X[:n]) == pytest.approx(np.median(pdist(X[:n])), rel=1e-12)
+
+
 def test_runaway_points_do_not_spoil_the_median():
     x = np.concatenate([1e30 * Y[:10], X])
     assert median_distance(x) == pytest.approx(np.median(pdist(x)), rel=1e-12)

@@ -48,8 +48,11 @@ class Cloud:
     def squared(self, rows: slice, other: "Cloud", columns: slice) -> Floats:
         """‖a − b‖² from `rows` of this cloud to `columns` of one with the same origin."""
         size = self.norms[rows, None] + other.norms[columns]
-        result: Floats = size - 2 * (self.points[rows] @ other.points[columns].T)
-        result[result < 1e-13 * size] = 0
+        result: Floats = self.points[rows] @ other.points[columns].T
+        result *= -2  # in place: in few dimensions, new arrays cost more than the product
+        result += size
+        size *= 1e-13
+        result[result < size] = 0
         return result
 
     def upper_blocks(self) -> Iterator[tuple[slice, slice]]:

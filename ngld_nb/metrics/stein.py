@@ -28,9 +28,12 @@ def median_distance(x: Values) -> float:
         points = np.random.default_rng(0).choice(points, MEDIAN_POINTS, replace=False)
     a, parts = Cloud(points), []
     for rows, columns in a.upper_blocks():
-        block = np.sqrt(a.squared(rows, a, columns))
+        block = a.squared(rows, a, columns)
         parts.append(block[~np.tri(len(block), dtype=bool)] if rows == columns else block.ravel())
-    median = float(np.median(np.concatenate(parts), overwrite_input=True))
+    squares = np.concatenate(parts)
+    half = len(squares) // 2
+    squares.partition(half)  # several times faster than np.median, which asks for three ranks
+    median = (math.sqrt(squares[half]) + math.sqrt(squares[: len(squares) - half].max())) / 2
     if median == 0:
         raise ValueError(
             "The median distance within x is 0: most of its rows are the same point. Is the "
@@ -60,8 +63,8 @@ class SteinKernel:
         sa_b = s[a] @ x[b].T
         sb_a = sa_b.T if a == b else x[a] @ s[b].T
         inner = np.where(r2 > 0, self.own[a, None] + self.own[b] - sa_b - sb_a, 0)
-        q = 1 + r2 / l2
-        k: Floats = (s[a] @ s[b].T + (x.shape[1] + inner - 3 * r2 / (l2 * q)) / (l2 * q)) / q**0.5
+        c = 1 / (l2 + r2)  # 1 / (ℓ² q)
+        k: Floats = (s[a] @ s[b].T + c * (x.shape[1] + inner - 3 * c * r2)) * np.sqrt(l2 * c)
         return k
 
     def diagonal(self) -> Floats:
