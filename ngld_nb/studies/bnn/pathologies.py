@@ -22,8 +22,8 @@ from scipy.special import ndtr
 from ...checks import whole
 from ...metrics.inputs import Floats
 from ...metrics.stein import SteinKernel, median_distance, stein_thin
-from ...plots import STYLE, TARGET
-from ...runs.files import Damaged, fingerprint
+from ...plots import STYLE, TARGET, new_figure
+from ...runs.files import fingerprint
 from ...runs.machine import provenance
 from ...runs.progress import say
 from ...runs.store import Record, Store
@@ -126,11 +126,7 @@ def run_ksd(store: Store, seed: int = 0) -> Record:
     name = f"ksd-seed{seed}-{fingerprint(head)[:10]}"
     say(f"Run {name}")
     with store.claim(name):
-        try:
-            record = store.load(name)
-        except Damaged as error:
-            say(f"{error} Computing this run again.")
-            record = None
+        record = store.find(name, {"seed": seed}, announce=True)
         if record:
             say("Already done; reading its result.")
         else:
@@ -197,7 +193,7 @@ def _draw_thinning(axes: list[Axes], result: Record, numeral: str, counted: str)
 def pathology_figure(record: Record) -> Figure:
     """The mixture and its KSD against w, then both rules' thinning in both pathologies."""
     with plt.rc_context(STYLE):
-        fig = plt.figure(figsize=(8.5, 6.8))
+        fig = new_figure((8.5, 6.8))
         ax = fig.subplot_mosaic("ABB;CDE;FGH")
         _draw_target(ax["A"], record["weight"])
         left = record["weight"]["truth"]
@@ -205,5 +201,4 @@ def pathology_figure(record: Record) -> Figure:
         _draw_sweep(ax["B"], record["weight"])
         _draw_thinning([ax[k] for k in "CDE"], record["modes"], "I", "the left mode")
         _draw_thinning([ax[k] for k in "FGH"], record["saddle"], "II", "the saddle band")
-    plt.close(fig)  # or a notebook would show it twice
     return fig
