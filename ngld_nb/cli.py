@@ -8,6 +8,7 @@ __all__ = ['PAGE', 'main']
 # %% ../nbs/cli.ipynb #64ce44b1
 import argparse
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import papermill
@@ -48,7 +49,10 @@ def _report(store: Path, studies: Sequence[str], to: str | None, note: str) -> P
     exporter = HTMLExporter(
         template_name="basic", exclude_input=True, exclude_output_prompt=True, exclude_raw=True
     )
-    notebooks = [_execute(f"report_{study}", store, to=to, note=note) for study in studies]
+    with ThreadPoolExecutor() as kernels:
+        notebooks = list(
+            kernels.map(lambda s: _execute(f"report_{s}", store, to=to, note=note), studies)
+        )
     with atomic(store / "report.html") as file:
         file.write(
             (PAGE + "<hr>".join(exporter.from_filename(str(nb))[0] for nb in notebooks)).encode()

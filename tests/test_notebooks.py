@@ -111,6 +111,7 @@ def test_reproduce(tmp_path):
     status, output = tool(*command, cwd=tmp_path)
     assert status == 0, output
     page = (tmp_path / "store/report.html").read_text()
+    assert "Warning" not in page
     assert "&lt;i&gt;Only&lt;/i&gt; a test" in page and "diverged at step" in page
     assert page.count('src="data:image/png') == 5 + 12 and not re.search(
         '(src|href)="(https?:)?//', page

@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 
 from ...plots import LOOKS, TARGET, new_figure
 from .cells import View
+from .config import step_grid
 from .problems import PROBLEMS
 from .scores import LEVEL
 
@@ -102,14 +103,15 @@ def draw_curves(ax: Axes, cells: pd.DataFrame, score: Score) -> Axes:
                 alpha=0.12,
                 lw=0,
             )
-        failed = series.step_size[series.diverged > 0]
+        failed, top = series.step_size[series.diverged > 0], ax.get_xaxis_transform()
         ax.plot(
             failed,
             [1] * len(failed),
             "x",
             color=style["color"],
-            transform=ax.get_xaxis_transform(),
+            transform=top,
             clip_on=False,
+            in_layout=False,
         )
     if score == MCP:
         ax.axhline(LEVEL, **TARGET)
@@ -132,6 +134,12 @@ def curves_figure(number: int, view: View) -> Figure:
                 continue
             handles, labels = draw_curves(ax, cells, score).get_legend_handles_labels()
             legend |= dict(zip(labels, handles, strict=True))
+            if ax.get_xscale() == "log":  # show the whole grid, and so what is missing from it
+                steps = [
+                    *cells.step_size.dropna(),
+                    *(s for m in methods for s in step_grid(view.problem, m)),
+                ]
+                ax.set_xlim(min(steps) / 1.4, max(steps) * 1.4)
         axes[0].set_title(title)
         axes[-1].set_xlabel("Step size")
         if legend:

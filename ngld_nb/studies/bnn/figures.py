@@ -34,7 +34,7 @@ def draw_coverage(picp_ax: Axes, ccp_ax: Axes, record: Record, target: str) -> N
     picp_ax.axvline(LEVEL, label="Target", **TARGET)
     picp_ax.set(xlabel="PICP", ylabel="Training sets")
     picp_ax.locator_params(axis="y", integer=True)
-    picp_ax.legend(loc="upper left")
+    picp_ax.legend(frameon=True, edgecolor="none")
     ccp_ax.plot(shared_inputs(record["config"]["problem"]), hits.mean(0), color=colour)
     ccp_ax.axhline(hits.mean(), color="black", lw=1)
     ccp_ax.axhline(LEVEL, **TARGET)

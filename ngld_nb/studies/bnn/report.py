@@ -162,7 +162,8 @@ def write_report(
         wanted = mode == "fresh" or _has(views["af1", mode])
         scores += text_html(f"AF#1, {mode} minibatches, {target} target", "h3")
         scores += table_html(readable(best[mode, target])) if wanted else text_html("Not run.")
-    shown = {name: table_html(tables[name]) for name in ("table1", "problems")} | {"table2": scores}
+    shown = {"table1": table_html(tables["table1"]), "table2": scores}
+    shown["problems"] = table_html(tables["problems"].filter(regex="^OOD|(?<!_published)$"))
     with plt.rc_context(STYLE):
         return Report(
             _overview(views, faults, str(note)),

@@ -59,27 +59,28 @@ def _overview(arms: list[Arm], faults: dict[str, str], note: str) -> Html:
         methods = {arm["method"] for arm in select(arms, model=model, variant=variant)}
         return f"{len(methods)} of {len(METHODS)} methods" if methods else "not run"
 
+    def loading(model: str) -> str:
+        histories = [
+            pd.DataFrame(run["history"])
+            for arm in select(arms, model=model)
+            for run in arm.finished
+        ]
+        shares = [h.loading_seconds.sum() / h.seconds.sum() for h in histories]
+        return f"at most {max(shares):.1%}" if shares else ""
+
     counts = [
-        {"Setting": SETTINGS[m]} | {v: count(m, v) for v in VARIANTS} for m in models_in(arms)
+        {"Setting": SETTINGS[m]}
+        | {v: count(m, v) for v in VARIANTS}
+        | {"Time spent loading": loading(m)}
+        for m in models_in(arms)
     ]
     runs = [run for arm in arms for run in arm.runs]
     html = text_html(note, "blockquote") + table_html(pd.DataFrame(counts)) + left_out(faults)
     if not runs:
         return html + text_html("The store holds no results.")
     diverged = sum(run["status"] == "diverged" for run in runs)
-    loading = max(
-        (
-            sum(e["loading_seconds"] for e in r["history"])
-            / sum(e["seconds"] for e in r["history"])
-            for r in runs
-            if r["history"]
-        ),
-        default=0,
-    )
     return html + text_html(
-        f"Runs: {len(runs)}, of which {diverged} diverged. "
-        f"Loading took at most {loading:.0%} of a run's training time. "
-        f"Hardware: {machines(runs)}."
+        f"Runs: {len(runs)}, of which {diverged} diverged. Hardware: {machines(runs)}."
     )
 
 

@@ -10,17 +10,21 @@ import gzip
 import shutil
 import tarfile
 import tempfile
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-import pooch
 from filelock import FileLock
 from torchvision.datasets import CIFAR10, MNIST, SVHN
 
 from ...runs.progress import Progress, say
 
-# %% ../../../nbs/studies/eksgld/sources.ipynb #4c9a1296
+# %% ../../../nbs/studies/eksgld/sources.ipynb #3c76ed52
+with warnings.catch_warnings(action="ignore"):  # its own progress bar asks for ipywidgets
+    import pooch
+
+# %% ../../../nbs/studies/eksgld/sources.ipynb #6e0c7878
 @dataclass(frozen=True)
 class Source:
     """A file to download into `folder`, which is or unpacks to `provides`."""
@@ -59,7 +63,7 @@ SOURCES = {
     "digits": [],
 }
 
-# %% ../../../nbs/studies/eksgld/sources.ipynb #5dd00b8d
+# %% ../../../nbs/studies/eksgld/sources.ipynb #a1f2aa31
 TIMEOUT = 5, 30  # seconds to connect, and of silence after that
 
 
