@@ -8,6 +8,7 @@ __all__ = ['REVISION', 'METHODS', 'OPTIONS', 'CYCLES', 'DROPOUTS', 'PARAMETERS',
 
 # %% ../../../nbs/studies/bnn/config.ipynb #0110df8f
 from dataclasses import asdict, dataclass, fields
+from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -53,6 +54,7 @@ OPTIONS = {
 CYCLES, DROPOUTS = (10, 100, 1000), (0.1, 0.2, 0.3, 0.4, 0.5)
 
 
+@cache
 def step_grid(problem: str, method: str) -> list[float]:
     """Ten step sizes, evenly spaced in the logarithm; none for HMC and LA-KFAC."""
     ends = METHODS[method].steps
@@ -136,7 +138,8 @@ def configure(problem: str = "af1", method: str = "sgld", **parameters: Any) -> 
                 f"samples must be at most {half}: half of the iterations are discarded."
             )
         values["samples"] = half
-    return Config(**dict.fromkeys(PARAMETERS) | values | {"problem": problem, "method": method})
+    values = dict.fromkeys(PARAMETERS) | values | {"problem": problem, "method": method}
+    return Config(**values)
 
 # %% ../../../nbs/studies/bnn/config.ipynb #628c8369
 def checked_datasets(config: Config, datasets: Any) -> int:

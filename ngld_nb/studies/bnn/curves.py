@@ -91,7 +91,7 @@ def draw_curves(ax: Axes, cells: pd.DataFrame, score: Score) -> Axes:
     for _, series in cells.groupby("series", sort=False):
         style, y = series_style(first := series.iloc[0]), series[score.column]
         if pd.isna(first.step_size):
-            ax.axhline(y.iloc[0], **style | {"marker": "", "linestyle": "--"})
+            ax.axhline(y.iloc[0], color=style["color"], linestyle="--", label=style["label"])
             continue
         ax.plot(series.step_size, y, linestyle=LOOKS[first.method].line, markersize=4.5, **style)
         if score == MCP:
@@ -126,7 +126,7 @@ def curves_figure(number: int, view: View) -> Figure:
     fig = titled((max(2.8 * len(families), 7.5), 2.1 * len(scores) + 1.5), number, view)
     grid = fig.subplots(len(scores), len(families), squeeze=False, sharey="row")
     for axes, (title, methods) in zip(grid.T, families.items(), strict=True):
-        legend = {}
+        legend: dict[str, Any] = {}
         for ax, score in zip(axes, scores, strict=True):
             cells = view.cells[view.cells.method.isin(methods)]
             if (title, score.column) == ("MC dropout", "mmd_weights"):

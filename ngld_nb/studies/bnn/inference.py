@@ -75,7 +75,8 @@ class Draws:
 
 def infer(config: Config, index: int, data: TrainingSet, device: str) -> Draws:
     c: Any = config  # which fields are None follows from the method
-    target, x_test, details = data.target(device), data.features(data.x_test, device), {}
+    target, x_test = data.target(device), data.features(data.x_test, device)
+    details: dict[str, float] = {}
     seed = seed_of(c.problem, index, c.seed, c.method, c.step_size, c.cycle, c.dropout)
     rng = np.random.default_rng(seed)
     start = (
