@@ -117,8 +117,9 @@ class Engine:
 
     def run(self, start: int, stop: int) -> None:
         """Make the iterations from `start` up to `stop`."""
-        for first in range(start, stop, self.slice):
-            last = min(first + self.slice, stop)
+        last = start
+        while (first := last) < stop:
+            last = min(first + self.slice, stop) if self.live.any() else stop
             if self.target.compiled:
                 with flushing_subnormals():
                     for c in np.flatnonzero(self.live):

@@ -18,8 +18,10 @@ from ngld_nb.chains.packs import (
     address,
     broadcast,
     kernel,
+    load,
     primitive,
     shuffle,
+    store,
 )
 
 # %% ../../nbs/chains/product.ipynb #3df71406
@@ -60,11 +62,18 @@ def product(
     m: int, n: int, k: int, a: Array, a_row: int, a_column: int, b: Array, b_row: int, c: Array
 ) -> None:
     """C = AB on flat arrays, given the strides of A and B. C is contiguous, and `n` ≥ 8."""
+    if k == 1:
+        for j in range(0, n, LANES):
+            column = min(j, n - LANES)
+            right = load(b, column)
+            for i in range(m):
+                store(c, i * n + column, a[i * a_row] * right)
+        return
     count = (n + LANES - 1) // LANES
-    first = 3 * LANES if count % 2 and count > 1 else 0
-    if first:
+    first = LANES * max(0, count - 2 * (-count % 3))
+    for j in range(0, first, 3 * LANES):
         for i in range(0, m, 4):
-            _four_by_three(i, 0, m, n, k, a, a_row, a_column, b, b_row, c)
+            _four_by_three(i, j, m, n, k, a, a_row, a_column, b, b_row, c)
     for j in range(first, n, 2 * LANES):
         for i in range(0, m, 5):
             _five_by_two(i, j, m, n, k, a, a_row, a_column, b, b_row, c)

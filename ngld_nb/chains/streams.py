@@ -26,6 +26,7 @@ from ngld_nb.chains.packs import (
     from_bits,
     kernel,
     load,
+    packs,
     store,
     to_floats,
 )
@@ -69,79 +70,88 @@ def new_stream(root: np.random.SeedSequence) -> Array:
 
 
 @compilable
-def _next_bits(stream: Array) -> Pack:
+def _fill_bits(stream: Array, out: Array) -> None:
     a, b, c, count = load(stream, 0), load(stream, 8), load(stream, 16), load(stream, 24)
-    bits = a + b + count
-    store(stream, 0, b ^ (b >> 9))
-    store(stream, 8, c + (c << 3))
-    store(stream, 16, ((c << 21) ^ (c >> 11)) + bits)
-    store(stream, 24, count + 1)
-    return bits
+    for j in range(0, len(out) - LANES + 1, LANES):
+        bits = a + b + count
+        a, b, c, count = b ^ (b >> 9), c + (c << 3), ((c << 21) ^ (c >> 11)) + bits, count + 1
+        store(out, j, bits)
+    store(stream, 0, a)
+    store(stream, 8, b)
+    store(stream, 16, c)
+    store(stream, 24, count)
 
 
 @compilable
-def _next_word(stream: Array) -> Any:
-    store(stream, 32, _next_bits(stream))
-    return np.int64(stream[32]) & 0xFFFFFFFF
+def _word(stream: Array, i: int) -> Any:
+    """The `i`-th of a run of single words, as a number below 2³²."""
+    if i % LANES == 0:
+        _fill_bits(stream, stream[32:])
+    return np.uint64(np.uint32(stream[32 + i % LANES]))
 
 # %% ../../nbs/chains/streams.ipynb #d18c731e
 _ONE, _ROOT_HALF = 0x3F800000, 0x3F3504F3  # the bits of 1 and of 1/√2
 
 
 @compilable
-def _radius(bits: Pack) -> Pack:
+def _squared_radius(bits: Pack) -> Pack:
     u = (to_floats(bits >> 1) + 0.5) * 2.0**-31
     shifted = as_bits(u) + (_ONE - _ROOT_HALF)
     e, m = to_floats(shifted >> 23) - 127.0, from_bits((shifted & 0x7FFFFF) + _ROOT_HALF)
     t = (m - 1.0) / (m + 1.0)
     s = t * t
-    square = e * (-2 * math.log(2.0)) - t * (4.0 + s * (4 / 3 + s * (4 / 5 + s * (4 / 7))))
-    return from_bits(as_bits(square.sqrt()) ^ (bits << 31))
+    return e * (-2 * math.log(2.0)) - t * (4.0 + s * (4 / 3 + s * (4 / 5 + s * (4 / 7))))
 
 
 @compilable
 def _direction(bits: Pack) -> tuple[Pack, Pack]:
     theta = to_floats(bits) * (math.pi / 2**32)
     s = theta * theta
-    cos = 1 / 2 - s * (1 / 24 - s * (1 / 720 - s * (1 / 40_320 - s * (1 / 3_628_800))))
-    sin = 1 / 6 - s * (1 / 120 - s * (1 / 5040 - s * (1 / 362_880 - s * (1 / 39_916_800))))
-    return 1.0 - s * cos, theta - theta * s * sin
+    cos = -1 / 2 + s * (1 / 24 + s * (-1 / 720 + s * (1 / 40_320 + s * (-1 / 3_628_800))))
+    sin = -1 / 6 + s * (1 / 120 + s * (-1 / 5040 + s * (1 / 362_880 + s * (-1 / 39_916_800))))
+    return 1.0 + s * cos, theta + theta * s * sin
+
+
+@kernel
+def _box_muller(out: Array) -> None:
+    """Turn the random bits in `out` into Gaussians. Its halves supply the radii and the angles."""
+    z = packs(out)
+    half = len(z) // 2
+    # Two short loops let the processor overlap more rounds than one long loop would.
+    for j in range(half):
+        z[j] = _squared_radius(as_bits(z[j]))
+    for j in range(half):
+        bits = as_bits(z[half + j])
+        rho = from_bits(as_bits(z[j].sqrt()) ^ (bits << 31))
+        cos, sin = _direction(bits)
+        z[j], z[half + j] = rho * cos, rho * sin
 
 
 @kernel
 def _fill_normal(stream: Array, out: Array) -> None:
-    end = len(out) - 2 * LANES + 1
-    # Three short loops let the processor overlap more rounds than one long loop would.
-    for j in range(0, len(out) - LANES + 1, LANES):
-        store(out, j, from_bits(_next_bits(stream)))
-    for j in range(0, end, 2 * LANES):
-        store(out, j, _radius(as_bits(load(out, j))))
-    for j in range(0, end, 2 * LANES):
-        rho = load(out, j)
-        cos, sin = _direction(as_bits(load(out, j + LANES)))
-        store(out, j, rho * cos)
-        store(out, j + LANES, rho * sin)
+    _fill_bits(stream, out.view(np.int32))
+    _box_muller(out)
 
-# %% ../../nbs/chains/streams.ipynb #6b4576e2
+# %% ../../nbs/chains/streams.ipynb #59a8b9ca
 @kernel
 def _fill_rows(stream: Array, n: int, out: Array) -> None:
     for i in range(len(out)):
-        out[i] = (np.uint64(_next_word(stream)) * np.uint64(n)) >> np.uint64(32)
+        out[i] = (_word(stream, i) * np.uint64(n)) >> np.uint64(32)
 
 
 @kernel
 def _shuffle_rows(stream: Array, rows: Array) -> None:
-    for i in range(1, len(rows)):
-        j = (np.uint64(_next_word(stream)) * np.uint64(i + 1)) >> np.uint64(32)
+    for i in range(len(rows)):
+        j = (_word(stream, i) * np.uint64(i + 1)) >> np.uint64(32)
         rows[i], rows[j] = rows[j], rows[i]
 
 
 @kernel
 def _fill_mask(stream: Array, rate: float, out: Array) -> None:
     for i in range(len(out)):
-        out[i] = (_next_word(stream) >= rate * 2.0**32) * (1 / (1 - rate))
+        out[i] = (_word(stream, i) >= rate * 2.0**32) * (1 / (1 - rate))
 
-# %% ../../nbs/chains/streams.ipynb #59a8b9ca
+# %% ../../nbs/chains/streams.ipynb #7de019a3
 def new_generator(root: np.random.SeedSequence, device: torch.device) -> torch.Generator:
     """One chain's stream on the plain torch path."""
     return torch.Generator(device).manual_seed(int(root.generate_state(1, np.uint64)[0]))
