@@ -91,7 +91,10 @@ def test_reference_langevin(method, monkeypatch):
 def test_reference_sghmc():
     target, w0 = golden()
     state = engine.new_state(target, w0, "step_size", GOLD["eps"], 5)
-    plan, eta = sgmcmc.Plan(True, False, False, 0, 1, 1, 1.0, 1.0), state.step_size.sqrt()
+    plan, eta = (
+        sgmcmc.Plan(True, False, False, 0, 1, sgmcmc.FRESH, 1.0, 1.0),
+        state.step_size.sqrt(),
+    )
     state.momentum.copy_(GOLD["r0"])
     for k in range(6):
         state.g.copy_(target.gradient(state.w, GOLD["batches"][k, None]) - state.w)

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -203,11 +204,14 @@ def test_kernels_are_cached_until_a_rule_changes(tmp_path):
     package = tmp_path / "ngld_nb"
     shutil.copytree(ROOT / "ngld_nb", package, ignore=shutil.ignore_patterns("__pycache__"))
     (package / "probe.py").write_text(PROBE)
-    assert python("import ngld_nb.probe", tmp_path) == ["3.0", "0"]
-    assert python("import ngld_nb.probe", tmp_path) == ["3.0", "1"]
+    probe = partial(
+        python, "import ngld_nb.probe", tmp_path, NUMBA_CACHE_DIR=str(tmp_path / "kept")
+    )
+    assert probe() == ["3.0", "0"]
+    assert list(tmp_path.glob("kept/*/probe.move*.nbi"))
     rules = package / "langevin/rules.py"
     rules.write_text(rules.read_text().replace("weights + time_step", "weights + 2 * time_step"))
-    assert python("import ngld_nb.probe", tmp_path) == ["5.0", "0"]
+    assert probe() == ["5.0", "0"]
 
 
 RUN = """

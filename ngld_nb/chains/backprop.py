@@ -41,7 +41,7 @@ def networks(
     heights = sum(widths), sum(widths), whole_packs(max(widths))
     # torch starts its memory on a cache line, and NumPy does not.
     memory = [
-        torch.zeros(height * whole_packs(most_rows), dtype=torch.float32, device="cpu").numpy()
+        torch.empty(height * whole_packs(most_rows), dtype=torch.float32, device="cpu").numpy()
         for height in heights
     ]
     shape = np.array(widths, np.int64)

@@ -74,10 +74,27 @@ def new_state(
     return state
 
 # %% ../../nbs/chains/engine.ipynb #a74d32df
+def _one_by_one(
+    target: MLPRegression, state: State, roots: list[np.random.SeedSequence]
+) -> list[Any]:
+    """Each chain's `net`, `stream` and `state`, for a kernel."""
+    most_rows = max(state.batch.shape[1], state.rows.shape[1])
+    nets = networks(target.widths, target.x.numpy(), target.y.numpy(), target.noise_std, most_rows)
+    states = map(State._make, zip(*(part.numpy() for part in state), strict=True))
+    return [(nets[c % len(nets)], new_stream(roots[c]), s) for c, s in enumerate(states)]
+
+
 class DivergenceWarning(RuntimeWarning):
     """Some chains left the range of finite numbers, and their results are NaN."""
 
 
+def _warn_of(ids: list[int]) -> None:
+    if ids:
+        names = ", ".join(map(str, ids))
+        message = f"The chains with ids {names} diverged, and are NaN. Try a smaller step size."
+        warnings.warn(message, DivergenceWarning, stacklevel=4)
+
+# %% ../../nbs/chains/engine.ipynb #c042569e
 class Engine:
     """Runs `advance` on a block, for `total` iterations that each read `rows` rows of data."""
 
@@ -105,13 +122,7 @@ class Engine:
         self.slice = max(1, 2**32 // work if target.compiled else min(2**30 // work, 100))
         roots = [entropy(seed, purpose, i) for i in self.ids]
         if target.compiled:
-            most_rows = max(state.batch.shape[1], state.rows.shape[1])
-            data = target.x.numpy(), target.y.numpy()
-            nets = networks(target.widths, *data, target.noise_std, most_rows)
-            states = map(State._make, zip(*(part.numpy() for part in state), strict=True))
-            self.chains = [
-                (nets[c % len(nets)], new_stream(roots[c]), s) for c, s in enumerate(states)
-            ]
+            self.chains = _one_by_one(target, state, roots)
         else:
             self.generators = [new_generator(root, self.w.device) for root in roots]
 
@@ -144,8 +155,5 @@ class Engine:
         self._retire()
         result[torch.from_numpy(~self.live)] = torch.nan
         new, self.flagged = np.flatnonzero(~self.live & ~self.flagged), ~self.live
-        if len(new):
-            ids = ", ".join(str(self.ids[c]) for c in new)
-            message = f"The chains with ids {ids} diverged, and are NaN. Try a smaller step size."
-            warnings.warn(message, DivergenceWarning, stacklevel=3)
+        _warn_of([self.ids[c] for c in new])
         return result

@@ -71,11 +71,11 @@ def product(
         return
     count = (n + LANES - 1) // LANES
     first = LANES * max(0, count - 2 * (-count % 3))
-    for j in range(0, first, 3 * LANES):
-        for i in range(0, m, 4):
+    for i in range(0, m, 4):
+        for j in range(0, first, 3 * LANES):
             _four_by_three(i, j, m, n, k, a, a_row, a_column, b, b_row, c)
-    for j in range(first, n, 2 * LANES):
-        for i in range(0, m, 5):
+    for i in range(0, m, 5):
+        for j in range(first, n, 2 * LANES):
             _five_by_two(i, j, m, n, k, a, a_row, a_column, b, b_row, c)
 
 # %% ../../nbs/chains/product.ipynb #79d022e5
