@@ -71,6 +71,7 @@ def _saved_state(path: Path) -> dict[str, Any] | None:
 
 def _train(run: Training, checkpoint: Path) -> None:
     epochs = run.config.epochs
+    say(f"Training on {run.device}: {epochs * run.config.steps_per_epoch - run.steps:,} steps.")
     progress = Progress(run.work(epochs), done=run.work(len(run.history)))
     while len(run.history) < epochs:
         row = train_epoch(run, progress.advance)
