@@ -1,5 +1,8 @@
 """The benchmark's runs, store and report, at a tiny scale."""
 
+import copy
+import io
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,9 +13,11 @@ from ngld_nb import metrics
 from ngld_nb.runs.machine import repeatable
 from ngld_nb.runs.settings import Settings
 from ngld_nb.runs.store import Store
-from ngld_nb.studies.bnn import run, runner, sweep, write_report
+from ngld_nb.studies.bnn import run, run_figure, runner, sweep, write_report
 from ngld_nb.studies.bnn.cells import view
-from ngld_nb.studies.bnn.config import METHODS, configure
+from ngld_nb.studies.bnn.config import METHODS, configure, expand
+from ngld_nb.studies.bnn.curves import curves_figure
+from ngld_nb.studies.bnn.figures import map_figure
 from ngld_nb.studies.bnn.inference import score
 from ngld_nb.studies.bnn.problems import training_set
 
@@ -108,13 +113,47 @@ def test_an_interrupted_run_is_extended_and_workers_change_nothing(tmp_path, mon
     assert sorted(p.name for p in fewer.folder.glob("[!.]*")) == ["result.json", "samples.npz"]
 
 
-def test_divergence_and_damage(tmp_path, capsys):
-    diverged = run(step_size=1, datasets=1, out=tmp_path, **SHORT).record
-    assert diverged["status"] == "diverged" and diverged["metrics"]["diverged"] == 1
-    good = run(datasets=1, out=tmp_path, **SHORT)
+def test_damaged_samples_cost_only_the_first_set(tmp_path, capsys):
+    _, good = (run(datasets=n, out=tmp_path, **SHORT) for n in (1, 2))
     (good.folder / "samples.npz").write_bytes(b"")
-    assert run(datasets=1, out=tmp_path, **SHORT).record["sets"] == good.record["sets"]
+    run(datasets=1, out=tmp_path, **SHORT)
     assert "samples.npz is damaged" in capsys.readouterr().out
+    assert Store(tmp_path).load(good.folder.name)["sets"] == good.record["sets"]
+
+
+def test_divergence_is_recorded_and_drawn(tmp_path):
+    stuck = {"method": "hmc", "step_size": 1000, "iterations": 4, "leapfrog_steps": 3}
+    results = [run(datasets=1, out=tmp_path, **p) for p in (stuck, SHORT | {"step_size": 1})]
+    assert [result.record["status"] for result in results] == ["diverged"] * 2
+    assert "diverged" in run_figure(results[1]).axes[0].get_title()
+    for expected in ("diverged", "not compared"):
+        fig = curves_figure(9, view(Store(tmp_path).scan()[0]))
+        fig.savefig(io.BytesIO(), dpi=20)
+        assert fig.axes[0].texts[0].get_text() == expected
+        run(datasets=1, out=tmp_path, **SHORT)
+
+
+def test_the_best_run_of_a_cell_is_shown_and_keeps_its_mmd(store):
+    records = store.scan()[0]
+    before = view(records).cells.query("method == 'sgld'").iloc[0]
+    longer, wider = (copy.deepcopy(records[before.run]) for _ in range(2))
+    longer["config"]["iterations"] *= 2
+    wider["sets"]["2"] = wider["sets"]["1"]
+    cells = view(records | {"longer": longer, "wider": wider}).cells
+    after = cells.query("method == 'sgld'").iloc[0]
+    assert (after.run, after.mmd_weights) == ("longer", before.mmd_weights)
+
+
+def test_a_blown_up_cell_does_not_flatten_the_others(store):
+    blown = view(store.scan()[0])
+    blown.cells.loc[1, "q2"] = -1e14
+    assert curves_figure(3, blown).axes[0].get_ylim()[1] < 1e5
+    stored = blown.comparison["functions"]
+    matrix, i = np.array(stored["mmd"]), stored["runs"].index(blown.cells.run[1])
+    matrix[i] = matrix[:, i] = 1e8 * (np.arange(len(matrix)) != i)
+    stored["mmd"] = matrix.tolist()
+    ax = map_figure(8, blown, "functions").axes[0]
+    assert ax.texts[0].get_text() == "off the map: 1" and np.ptp(ax.get_xlim()) < 1e3
 
 
 @pytest.mark.parametrize(
@@ -137,6 +176,11 @@ def test_bad_parameters_fail_before_anything_is_written(bad, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         run(out=tmp_path, **bad)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_grid_key_that_no_method_has_is_refused():
+    with pytest.raises(ValueError, match="None of the methods sgld has cycle"):
+        expand({"method": "sgld", "cycle": "10"})
 
 
 def test_the_presets():

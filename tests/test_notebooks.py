@@ -124,4 +124,7 @@ def test_run_regression(tmp_path):
     assert status == 0, output
     (row,) = pd.read_csv(tmp_path / "store/summary.csv").itertuples()
     assert row.method == "sgld-cv" and row.q2 > 0.95
-    assert len(shown(tmp_path, "image/png")) == 1 and f"{row.q2:.4f}" in shown(tmp_path, "text/html")[0]
+    assert (
+        len(shown(tmp_path, "image/png")) == 1
+        and f"{row.q2:.4f}" in shown(tmp_path, "text/html")[0]
+    )

@@ -70,29 +70,31 @@ class Store:
         files = record.get("files", {}) | {name: _sha256(self.root / run / name) for name in arrays}
         write_record(self.root / run / "result.json", record | {"files": files})
 
-    def load(self, run: str) -> Record | None:
-        """A finished run's record, or `None`. Raises `Damaged` if any of its files is."""
+    def load(self, run: str, arrays: bool = True) -> Record | None:
+        """A finished run's record, or `None`. Raises `Damaged` if it, or one of `arrays`, is."""
         folder = self.root / run
         if not (folder / "result.json").exists():
             return None
         record = read_record(folder / "result.json")
-        for name, digest in record["files"].items():
+        for name, digest in record["files"].items() if arrays else ():
             if not (folder / name).is_file():
                 raise Damaged(f"{folder / name} is missing.")
             if _sha256(folder / name) != digest:
                 raise Damaged(f"{folder / name} is damaged: it does not match its checksum.")
         return record
 
-    def find(self, run: str, config: dict[str, Any], announce: bool = False) -> Record | None:
+    def find(
+        self, run: str, config: dict[str, Any], announce: bool = False, arrays: bool = True
+    ) -> Record | None:
         """The record of `config`. A damaged run counts as missing, and is named if `announce`."""
         try:
-            record = self.load(run)
+            record = self.load(run, arrays)
             if record and record["config"] != config:
                 raise Damaged(f"{self.root / run} holds another configuration's result.")
             return record
         except Damaged as error:
             if announce:
-                say(f"{error} Computing this run again.")
+                say(f"{error} Computing it again.")
             return None
 
     def scan(self) -> tuple[dict[str, Record], dict[str, str]]:

@@ -6,6 +6,7 @@
 __all__ = ['Stored', 'pooled_lengthscale', 'ksd_at', 'compare']
 
 # %% ../../../nbs/studies/bnn/comparison.ipynb #64c1e4e6
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from ...metrics.discrepancy import mmd_matrix
 from ...metrics.stein import median_distance
 from ...runs.files import fingerprint
 from ...runs.machine import provenance
-from ...runs.progress import say
+from ...runs.progress import Progress, say
 from ...runs.store import Record, Store
 from .config import REVISION, Config
 from .inference import LENGTHSCALES
@@ -27,23 +28,30 @@ from .inference import LENGTHSCALES
 class Stored(Sequence[Any]):
     """One array from each of several runs' `samples.npz`."""
 
-    def __init__(self, root: Path, runs: list[str], key: str) -> None:
+    def __init__(self, root: Path, runs: list[str], key: str, reads: float = math.inf) -> None:
         self.files, self.key = [root / run / "samples.npz" for run in runs], key
+        self.progress = Progress(reads)
 
     def __len__(self) -> int:
         return len(self.files)
 
     def __getitem__(self, index: Any) -> Any:
         with np.load(self.files[index]) as arrays:
+            if self.progress.total < math.inf:
+                self.progress.advance(1, f"MMD between {self.key}")
             return arrays[self.key]
 
 # %% ../../../nbs/studies/bnn/comparison.ipynb #3e6d3e6f
 def pooled_lengthscale(samples: Sequence[Any], size: int = 1000) -> float:
+    """The median distance in the pool; NaN if most of it is one point."""
     rng = np.random.default_rng(0)
     shares = rng.multinomial(size, np.full(len(samples), 1 / len(samples)))
-    return median_distance(
-        np.concatenate([rng.permutation(x)[:n] for x, n in zip(samples, shares, strict=True)])
-    )
+    try:
+        return median_distance(
+            np.concatenate([rng.permutation(x)[:n] for x, n in zip(samples, shares, strict=True)])
+        )
+    except ValueError:
+        return math.nan
 
 
 def ksd_at(profile: Sequence[float], lengthscale: float) -> float:
@@ -81,7 +89,9 @@ def compare(store: Store, configs: list[Config], minibatches: str) -> None:
             runs = [
                 run for run, method in methods.items() if (space, method) != ("weights", "dropout")
             ]
-            matrix = mmd_matrix(Stored(store.root, runs, space))
+            matrix = mmd_matrix(
+                Stored(store.root, runs, space, reads=len(runs) * (len(runs) + 1) / 2)
+            )
             record[space] = {
                 "runs": runs,
                 "mmd": [[float(f"{v:.5g}") for v in row] for row in matrix],

@@ -161,6 +161,9 @@ def expand(grid: dict[str, str]) -> dict[Config, int]:
         "steps": range(1, 11),
     }
     axes: dict[str, Any] = {k: listed(grid[k]) if k in grid else v for k, v in everything.items()}
+    methods = [choice("method", method, METHODS) for method in axes["method"]]
+    for key in (grid.keys() & _CHECKS.keys()) - {k for m in methods for k in _defaults("af1", m)}:
+        raise ValueError(f"None of the methods {', '.join(methods)} has {key}.")
     plan = {}
     for values in product(*axes.values()):
         point = grid | dict(zip(axes, values, strict=True))

@@ -20,7 +20,8 @@ from ...metrics.discrepancy import mds
 from ...plots import LOOKS, STYLE, TARGET, new_figure
 from ...runs.store import Record
 from .cells import View, series_label
-from .curves import not_run, series_style, titled
+from .config import step_grid
+from .curves import not_run, on_scale, series_style, titled
 from .inference import TARGETS
 from .problems import PROBLEMS, TrainingSet, shared_inputs, training_set
 from .runner import Result
@@ -76,27 +77,32 @@ def problems_figure() -> Figure:
     return fig
 
 # %% ../../../nbs/studies/bnn/figures.ipynb #4c7371ef
-def _scatter(ax: Axes, cells: pd.DataFrame, x: str, y: str) -> Axes:
-    cells = cells.dropna(subset=[x, y])
+def _scatter(ax: Axes, view: View, cells: pd.DataFrame, x: str, y: str) -> Axes:
+    why, cells = "not compared" if len(cells) else "not run", cells.dropna(subset=[x, y])
     for _, series in cells.groupby("series", sort=False):
-        sizes = np.linspace(12, 60, len(series)) if len(series) > 1 else 60
+        grid = step_grid(view.problem, series.method.iloc[0])
+        sizes = np.interp(series.step_size, grid, np.linspace(10, 70, 10)) if grid else 90
         ax.scatter(series[x], series[y], sizes, alpha=0.8, lw=0, **series_style(series.iloc[0]))
     if not len(cells):
-        not_run(ax).set_yticks([])
+        not_run(ax, why).set_yticks([])
     return ax
 
 
 def draw_map(ax: Axes, view: View, space: str) -> Axes:
     """Classical MDS of the MMD between the view's cells, in "weights" or "functions" space."""
-    cells = view.cells.assign(x=np.nan, y=np.nan).set_index("run")
+    cells = view.cells.assign(x=np.nan, y=np.nan)
     stored: Any = view.comparison[space] if view.comparison else {"runs": []}
-    shown = [i for i, run in enumerate(stored["runs"]) if run in cells.index]
-    if len(shown) > 2:
-        points = mds(np.array(stored["mmd"])[np.ix_(shown, shown)])
-        cells.loc[[stored["runs"][i] for i in shown], ["x", "y"]] = points
+    matrix = pd.DataFrame(stored.get("mmd"), stored["runs"], stored["runs"])
+    runs = cells.compared[cells.compared.isin(stored["runs"])]
+    if len(runs) > 2:
+        typical = matrix.loc[runs, runs].median().to_numpy()
+        near = runs[typical <= 20 * np.median(typical)]
+        cells.loc[near.index, ["x", "y"]] = mds(matrix.loc[near, near].to_numpy())
+        if far := len(runs) - len(near):
+            ax.text(0.99, 0.01, f"off the map: {far}", ha="right", size=8, transform=ax.transAxes)
         ax.set(xlabel="First MDS axis", ylabel="Second MDS axis")
         ax.set_aspect("equal", adjustable="datalim")
-    return _scatter(ax, cells, "x", "y")
+    return _scatter(ax, view, cells, "x", "y")
 
 
 def _with_legend(fig: Figure) -> Figure:
@@ -127,7 +133,9 @@ def all_maps_figure(views: list[View]) -> Figure:
 
 def ksd_coverage_figure(view: View) -> Figure:
     fig = titled((7.5, 4.8), 10, view)
-    ax = _scatter(fig.subplots(), view.cells, "ksd", "mcp")
+    ax = _scatter(
+        fig.subplots(), view, view.cells.assign(ksd=on_scale(view.cells.ksd)), "ksd", "mcp"
+    )
     if ax.collections:
         ax.axhline(LEVEL, **TARGET)
         ax.set(xlabel="KSD", ylabel="MCP", xscale="log", ylim=(0, 1.04))
@@ -166,9 +174,10 @@ def run_figure(result: Result, target: str = "latent") -> Figure:
         else:
             axes["B"].remove()
             axes["C"].remove()
+        step = record["sets"]["0"].get("step_size", c["step_size"])
         parts = [
             series_label(c["method"], c["cycle"] or c["dropout"]),
-            c["step_size"] and f"step size {c['step_size']:g}",
+            step and f"step size {step:g}",
             c["minibatches"] and f"{c['minibatches']} minibatches",
         ]
         fig.suptitle(

@@ -26,7 +26,7 @@ from ...chains.sgmcmc import sample
 from ...chains.streams import initial_weights
 from ...chains.swag import fit_swag
 from ...chains.target import MLPRegression
-from ...metrics import q2
+from ...metrics import coverage, q2
 from ...metrics.inputs import Floats
 from ...metrics.stein import ksd_profile
 from ...runs.files import seed_of
@@ -59,6 +59,8 @@ def tuned_hmc(target: MLPRegression, c: Any, seed: int) -> tuple[Tensor, dict[st
         )
         if accepted.mean() >= 0.8:
             break
+    else:
+        draws.fill_(torch.nan)
     return draws.flatten(0, 1), {
         "step_size": float(step_size),
         "acceptance": float(accepted.mean()),
@@ -135,13 +137,13 @@ def score(config: Config, index: int, device: str = "cpu") -> tuple[dict[str, An
     with warnings.catch_warnings(action="ignore", category=DivergenceWarning):  # it is recorded
         draws = infer(config, index, data, device)
     if not (draws.weights.isfinite().all() and draws.functions.isfinite().all()):
-        return {"diverged": True}, {}
+        return {"diverged": True} | draws.details, {}
     entry: dict[str, Any] = {"diverged": False} | draws.details
     arrays = {"weights": draws.weights.cpu().numpy(), "functions": draws.functions.cpu().numpy()}
     rng = np.random.default_rng(seed_of(config.name, index))
     for name, noise_std in zip(TARGETS, (0, data.problem.noise_std), strict=True):
         low, mean, high = arrays[name] = intervals(draws, noise_std, rng)
-        inside = (low < data.truth[name]) & (data.truth[name] < high)
+        inside = coverage(low[None], high[None], data.truth[name]).ccp > 0
         entry[name] = {
             "q2": q2(mean, data.truth[name]),
             "inside": np.packbits(inside).tobytes().hex(),

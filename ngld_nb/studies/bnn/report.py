@@ -69,7 +69,8 @@ def _overview(views: dict[tuple[str, str], View], faults: dict[str, str], note: 
     html = text_html(note, "blockquote") + table_html(pd.DataFrame(counts)) + left_out(faults)
     for name, problem in PROBLEMS.items():
         for run in views[name, "fresh"].records.values():
-            if run["config"]["method"] == "hmc" and not (first := run["sets"]["0"])["diverged"]:
+            if run["config"]["method"] == "hmc":
+                first = run["sets"]["0"]
                 tuned = "step size {step_size:g}, acceptance rate {acceptance:.2f}".format(**first)
                 html += text_html(f"HMC on {problem.label}: {tuned}.")
     runs = [run for view in views.values() for run in view.records.values()]

@@ -6,13 +6,14 @@
 __all__ = ['execute', 'Result', 'run', 'plan', 'sweep']
 
 # %% ../../../nbs/studies/bnn/runner.ipynb #def9cfc7
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ...checks import given
 from ...runs.machine import pick_device, provenance
 from ...runs.progress import Progress, say
 from ...runs.settings import PathLike, Settings
@@ -34,7 +35,7 @@ def _add(
     device: torch.device,
 ) -> None:
     with store.claim(config.name):
-        old = store.find(config.name, asdict(config)) or {"sets": {}, "files": {}}
+        old = store.find(config.name, asdict(config), arrays=False) or {"sets": {}, "files": {}}
         record = {
             "study": "bnn",
             "revision": REVISION,
@@ -42,7 +43,7 @@ def _add(
             "cuts": config.cuts(),
             "provenance": provenance(device),
             "sets": old["sets"] | {str(index): entry},
-            "files": old["files"],
+            "files": old["files"] if index else {},
         }
         record |= {
             "status": "finished" if kept(record) else "diverged",
@@ -64,12 +65,24 @@ def _cost(config: Config) -> float:
     )
 
 
-def execute(plan: dict[Config, int], store: Store, device: torch.device) -> None:
+def _done(store: Store, config: Config) -> set[int]:
+    whole = store.find(config.name, asdict(config), announce=True)
+    record = whole or store.find(config.name, asdict(config), arrays=False) or {"sets": {}}
+    return set(map(int, record["sets"])) - (set() if whole else {0})
+
+
+def execute(
+    plan: dict[Config, int],
+    store: Store,
+    device: torch.device,
+    after_first_set: Callable[[], None] = lambda: None,
+) -> None:
     """Bring each configuration of `plan` up to its number of training sets."""
-    missing = {}
-    for config in sorted(plan, key=_cost, reverse=True):
-        have = (store.find(config.name, asdict(config), announce=True) or {"sets": {}})["sets"]
-        missing[config] = {index for index in range(plan[config]) if str(index) not in have}
+    missing = {
+        c: set(range(plan[c])) - _done(store, c) for c in sorted(plan, key=_cost, reverse=True)
+    }
+    if not (waiting := sum(0 in sets for sets in missing.values())):
+        after_first_set()
     count, total = sum(map(len, missing.values())), sum(plan.values())
     say(f"{total - count:,} of {total:,} fits (a configuration on a training set) are done.")
 
@@ -87,6 +100,8 @@ def execute(plan: dict[Config, int], store: Store, device: torch.device) -> None
         progress.advance(
             _cost(config), f"{done:,} of {count:,} fits", pause=10 if done < count else 0
         )
+        if index == 0 and not (waiting := waiting - 1):
+            after_first_set()
 
 # %% ../../../nbs/studies/bnn/runner.ipynb #d75c0a22
 @dataclass(frozen=True)
@@ -99,6 +114,8 @@ class Result:
     def __repr__(self) -> str:
         m = self.record["metrics"]
         counts = f"Training sets: {m['datasets']}, of which {m['diverged']} diverged."
+        if "acceptance" in (first := self.record["sets"]["0"]):
+            counts += " Tuned step size {step_size:g}, acceptance {acceptance:.2f}.".format(**first)
         return f"{counts} MCP {m['mcp']:.3f}, Q² {m['q2']:.4f}." if kept(self.record) else counts
 
 
@@ -133,7 +150,7 @@ def run(
         configure(problem, method, **parameters),
         Store(Settings.read().path("out", out)),
     )
-    datasets = checked_datasets(config, datasets)
+    datasets = checked_datasets(config, datasets if given(datasets) else 8)
     execute({config: datasets}, store, _device(device))
     store.summarise()
     result = _result(store, config, datasets)
@@ -159,9 +176,12 @@ def sweep(
     configs, store = plan(read, preset), Store(read.path("out", out))
     if not configs:
         return []
-    execute(configs, store, _device(device))
-    for problem, mode in sorted({(c.problem, c.minibatches or "fresh") for c in configs}):
-        compare(store, [config for config in configs if config.problem == problem], mode)
-    run_ksd(store)
+
+    def across_runs() -> None:
+        for problem, mode in sorted({(c.problem, c.minibatches or "fresh") for c in configs}):
+            compare(store, [config for config in configs if config.problem == problem], mode)
+        run_ksd(store)
+
+    execute(configs, store, _device(device), after_first_set=across_runs)
     store.summarise()
     return [_result(store, config, datasets) for config, datasets in configs.items()]
