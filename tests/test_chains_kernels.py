@@ -64,7 +64,7 @@ def test_gradients_agree_with_autograd_and_stay_in_bounds(features, hidden, size
     torch.testing.assert_close(plain[0], exact)
 
     (net,) = networks(target.widths, x.numpy(), y.numpy(), target.noise_std, size)
-    dirty = [np.nan * a for a in (net.units, net.deltas, net.flipped, w.numpy())]
+    dirty = [np.full_like(a, np.nan) for a in (net.units, net.deltas, net.flipped, w.numpy())]
     arrays, fences = zip(*map(fenced, [*dirty, w.numpy(), mask.numpy()]), strict=True)
     units, deltas, flipped, out, weights, factors = arrays
     net = net._replace(units=units, deltas=deltas, flipped=flipped)

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .packs import LANES, Array, compilable, gate, kernel, load, store, total
-from .product import product, transpose
+from .packs import LANES, Array, compilable, kernel, load, total
+from .product import GATED, PLAIN, RELU, product, transpose
 
 # %% ../../nbs/chains/backprop.ipynb #85dcafdf
 class Network(NamedTuple):
@@ -48,6 +48,10 @@ def networks(
     return [Network(shape, a, b, noise_std**-2, *memory) for a, b in zip(x, y, strict=True)]
 
 # %% ../../nbs/chains/backprop.ipynb #405a2a27
+# Typed, because Numba would compile the product afresh for each literal.
+_ONE, _PLAIN, _GATED = np.int64(1), np.int64(PLAIN), np.int64(GATED)
+
+
 @compilable
 def _forward(net: Network, w: Array, rows: Array, mask: Array) -> None:
     widths, units, size = net.widths, net.units, len(rows)
@@ -60,14 +64,11 @@ def _forward(net: Network, w: Array, rows: Array, mask: Array) -> None:
         fan_in, fan_out = widths[layer - 1], widths[layer]
         above = below + fan_in
         inputs, outputs = units[below * pitch :], units[above * pitch :]
-        product(fan_out, pitch, fan_in, w[at:], fan_in, np.int64(1), inputs, pitch, outputs)
-        at += fan_out * fan_in
-        if layer < len(widths) - 1:
-            for i in range(fan_out):
-                bias, factor = w[at + i], mask[above - features + i]
-                for b in range(i * pitch, (i + 1) * pitch, LANES):
-                    z = load(outputs, b) + bias
-                    store(outputs, b, gate(z, z) * factor)
+        weight, at = w[at:], at + fan_out * fan_in
+        finish = np.int64(RELU if layer < len(widths) - 1 else PLAIN)
+        shape = fan_out, pitch, fan_in
+        bias, factors = w[at:], mask[above - features :]
+        product(*shape, weight, fan_in, _ONE, inputs, pitch, outputs, finish, bias, factors)
         at, below = at + fan_out, above
     scale = net.noise_precision * len(net.y) / size
     for b in range(pitch):
@@ -83,7 +84,7 @@ def _layer_gradient(
     if tiled:
         stride = whole_packs(fan_in)
         transpose(fan_in, pitch, inputs, flipped, stride)
-        product(fan_out, fan_in, size, delta, pitch, np.int64(1), flipped, stride, out)
+        product(fan_out, fan_in, size, delta, pitch, _ONE, flipped, stride, out, _PLAIN, out, out)
     for i in range(fan_out):
         for j in range(0 if tiled else fan_in):
             dot = load(delta, i * pitch) * load(inputs, j * pitch)
@@ -111,10 +112,7 @@ def backpropagate(net: Network, w: Array, rows: Array, mask: Array, out: Array) 
         delta, inputs = net.deltas[above * pitch :], net.units[below * pitch :]
         _layer_gradient(fan_out, fan_in, len(rows), delta, inputs, net.flipped, out[at:])
         if layer > 1:
-            earlier = net.deltas[below * pitch :]
-            product(fan_in, pitch, fan_out, w[at:], np.int64(1), fan_in, delta, pitch, earlier)
-            for i in range(fan_in):
-                factor = mask[below - widths[0] + i]
-                for b in range(i * pitch, (i + 1) * pitch, LANES):
-                    store(earlier, b, gate(load(inputs, b), load(earlier, b) * factor))
+            earlier, factors = net.deltas[below * pitch :], mask[below - widths[0] :]
+            shape = fan_in, pitch, fan_out
+            product(*shape, w[at:], _ONE, fan_in, delta, pitch, earlier, _GATED, inputs, factors)
         above = below

@@ -26,7 +26,7 @@ from torch import Tensor
 
 from ...chains.descent import adam
 from ...chains.hamiltonian import hmc
-from ...chains.product import product
+from ...chains.product import PLAIN, product
 from ...chains.sgmcmc import sample
 from ...chains.streams import initial_weights
 from ...chains.target import MLPRegression
@@ -185,7 +185,7 @@ def _one_core() -> Iterator[None]:
 def _peak_flops(rounds: int) -> float:
     a, b, c = (torch.full((1024, 1024), 0.5, dtype=torch.float32) for _ in range(3))
     A, B, C = a.numpy(), b.numpy(), c.numpy()
-    small = (400, 48, 128, A.ravel(), 128, 1, B.ravel(), 48, C.ravel())
+    small = (400, 48, 128, A.ravel(), 128, 1, B.ravel(), 48, C.ravel(), PLAIN, A[0], A[0])
     products: list[tuple[int, Callable[[], Any]]] = [
         (1024**3, lambda: np.matmul(A, B, out=C)),
         (1024**3, lambda: torch.mm(a, b, out=c)),
