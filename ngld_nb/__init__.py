@@ -1,7 +1,7 @@
 """Bayesian deep learning with Langevin dynamics.
 
-The samplers are in `ngld_nb.optim`, the metrics in `ngld_nb.metrics` and the reproduction of
-Robbani et al. (2023) in `ngld_nb.studies.eksgld`.
+Samplers for any model are in `ngld_nb.optim`, those for many small regression networks at once in
+`ngld_nb.chains`, the metrics in `ngld_nb.metrics`, and two reproductions in `ngld_nb.studies`.
 """
 
 __version__ = "0.1.0"

@@ -22,6 +22,7 @@ ORDER = [
     "preconditioners",
     "metrics",
     "optim",
+    "chains",
     "runs",
     "plots",
     "studies",

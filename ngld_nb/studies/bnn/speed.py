@@ -239,7 +239,7 @@ def measure_speed(
     if missing := [name for name in ("jax", "blackjax", "optax") if find_spec(name) is None]:
         raise ModuleNotFoundError(
             f"The speed comparison needs {', '.join(missing)}. Install the bench extra: "
-            "pip install 'ngld_nb[bench]', or pip install -e '.[bench]' in a checkout."
+            "pip install -e '.[bench]' in the checkout."
         )
     with _one_core():
         import jax
