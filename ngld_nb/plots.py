@@ -80,7 +80,7 @@ def draw_bins(
     ax.plot([0, 1], [0, 1], **TARGET)
     ax.plot(confidence, accuracy, "o-", color=colour, label=label, clip_on=False)
     ax.set(xlabel="Confidence", ylabel="Accuracy", xlim=(0, 1), ylim=(0, 1), aspect="equal")
-    ax.legend(loc="best", frameon=True, edgecolor="none")
+    ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=2, frameon=False)
     return ax
 
 # %% ../nbs/plots.ipynb #106abdae
@@ -91,6 +91,6 @@ def reliability_diagram(
     share, confidence, accuracy = (v.tolist() for v in confidence_bins(probs, labels, bins))
     if ax is None:
         with plt.rc_context(STYLE):
-            ax = plt.subplots(figsize=(3.2, 3.2))[1]
+            ax = plt.subplots(figsize=(3.2, 3.5))[1]
     label = f"ECE {ece(probs, labels, bins):.3f}"
     return draw_bins(ax, share, confidence, accuracy, int(bins), color, label)
