@@ -55,6 +55,14 @@ def test_a_figure_draws_the_mean_and_marks_the_rest(records):
     ]
 
 
+def test_unlike_times_are_flagged(records):
+    other = copy.deepcopy(records[1])
+    other["provenance"]["hardware"]["threads"] += 1
+    for second, flagged in [(records[1], False), (other, True)]:
+        note = figure(1, group([records[0], second])).axes[1].texts[0].get_text()
+        assert ("unlike hardware" in note) == flagged
+
+
 def test_an_empty_threshold_is_not_drawn_as_zero_accuracy(records):
     assert records[0]["last"]["thresholds"]["count"][-1] == 0
     assert np.isnan(FIGURES[2][0].curve(records[0])[1][-1])

@@ -172,6 +172,9 @@ def figure(number: int, arms: list[Arm], variant: str = "released") -> Figure:
                         0.5, 0.5, "diverged" if drawn else "not run", ha="center", color="#555555"
                     )
             note = _note(drawn) if any(arm.finished for arm in drawn) else ""
+            hardware = {str(run["provenance"]["hardware"]) for arm in drawn for run in arm.finished}
+            if number == 1 and len(hardware) > 1:
+                note = f"{note}\ntimes are from unlike hardware or thread counts".strip()
             axes[0].annotate(
                 note,
                 (0.5, 1.02),
