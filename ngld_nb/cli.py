@@ -59,7 +59,7 @@ def _report(store: Path, studies: Sequence[str], to: str | None, note: str) -> P
         )
     return store / "report.html"
 
-# %% ../nbs/cli.ipynb #61dc1d3a
+# %% ../nbs/cli.ipynb #0d4fa451
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ngld-nb", description="Reproduce two studies.")
     parser.add_argument("--version", action="version", version=__version__)

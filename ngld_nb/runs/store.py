@@ -37,6 +37,17 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _summary(records: dict[str, Record]) -> pd.DataFrame:
+    rows = [
+        {**r["config"], "status": r["status"], **r["metrics"], "run": run}
+        | {key: r[key] for key in ("study", "revision", "format_version")}
+        for run, r in records.items()
+    ]
+    # The fullest row sets the order of the columns; a diverged run has no metrics.
+    columns = dict.fromkeys(key for row in sorted(rows, key=len, reverse=True) for key in row)
+    return pd.DataFrame(rows, columns=list(columns), dtype=object)
+
+# %% ../../nbs/runs/store.ipynb #9ea69d38
 @dataclass(frozen=True)
 class Store:
     """The results under `root`."""
@@ -109,16 +120,5 @@ class Store:
 
     def summarise(self) -> None:
         """Rebuild `summary.csv`."""
-        with FileLock(self.root / ".lock"):
-            rows = [
-                {**r["config"], "status": r["status"], **r["metrics"], "run": run}
-                | {key: r[key] for key in ("study", "revision", "format_version")}
-                for run, r in self.scan()[0].items()
-            ]
-            # The fullest row sets the order of the columns; a diverged run has no metrics.
-            columns = dict.fromkeys(
-                key for row in sorted(rows, key=len, reverse=True) for key in row
-            )
-            table = pd.DataFrame(rows, columns=list(columns), dtype=object)
-            with atomic(self.root / "summary.csv") as file:
-                table.to_csv(file, index=False, lineterminator="\n")
+        with FileLock(self.root / ".lock"), atomic(self.root / "summary.csv") as file:
+            _summary(self.scan()[0]).to_csv(file, index=False, lineterminator="\n")

@@ -90,7 +90,7 @@ def titled(size: tuple[float, float], number: int, view: View, problem: bool = T
     fig.suptitle(f"Figure {number}: {', '.join(parts)}{reduced}", weight="bold", size=10)
     return fig
 
-
+# %% ../../../nbs/studies/bnn/curves.ipynb #27582585
 def draw_curves(ax: Axes, cells: pd.DataFrame, score: Score) -> Axes:
     if cells[score.column].isna().all():
         return not_run(
@@ -129,7 +129,7 @@ def draw_curves(ax: Axes, cells: pd.DataFrame, score: Score) -> Axes:
     ax.tick_params(axis="x", which="minor", labelbottom=False)
     return ax
 
-
+# %% ../../../nbs/studies/bnn/curves.ipynb #875e3478
 def curves_figure(number: int, view: View) -> Figure:
     scores, families = CURVES[number]
     fig = titled((max(2.8 * len(families), 7.5), 2.1 * len(scores) + 1.5), number, view)

@@ -104,7 +104,7 @@ def draw_map(ax: Axes, view: View, space: str) -> Axes:
         ax.set_aspect("equal", adjustable="datalim")
     return _scatter(ax, view, cells, "x", "y")
 
-
+# %% ../../../nbs/studies/bnn/figures.ipynb #e4d1c70e
 def _with_legend(fig: Figure) -> Figure:
     legend = {
         label: h
@@ -141,7 +141,7 @@ def ksd_coverage_figure(view: View) -> Figure:
         ax.set(xlabel="KSD", ylabel="MCP", xscale="log", ylim=(0, 1.04))
     return _with_legend(fig)
 
-# %% ../../../nbs/studies/bnn/figures.ipynb #e4d1c70e
+# %% ../../../nbs/studies/bnn/figures.ipynb #ec36c8c7
 def run_figure(result: Result, target: str = "latent") -> Figure:
     """A run's 95% intervals and its coverage, for the "latent" or the "observed" `target`."""
     target, record, c = choice("target", target, TARGETS), result.record, result.record["config"]

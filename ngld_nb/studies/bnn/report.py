@@ -113,7 +113,7 @@ def _pathologies(records: dict[str, Record], path: Path) -> Html:
     not_run(fig.subplots()).set_yticks([])
     return save_figure(fig, path)
 
-
+# %% ../../../nbs/studies/bnn/report.ipynb #0a0d7dbe
 def _figures(
     records: dict[str, Record], views: dict[tuple[str, str], View], folder: Path, target: str
 ) -> dict[int, Html]:
@@ -132,7 +132,7 @@ def _figures(
                 path.unlink(missing_ok=True)
     return shown | {3: shown[3] + _laplace(views["af1", "fresh"])}
 
-# %% ../../../nbs/studies/bnn/report.ipynb #b67b5870
+# %% ../../../nbs/studies/bnn/report.ipynb #b6879f32
 @dataclass(frozen=True)
 class Report:
     """The parts of a report, ready to display: tables by name, and figures by number."""

@@ -149,7 +149,7 @@ def _legend(figure: Figure, published: bool) -> None:
         columnspacing=1.2,
     )
 
-
+# %% ../../../nbs/studies/eksgld/figures.ipynb #9b3a8c91
 def figure(number: int, arms: list[Arm], variant: str = "released") -> Figure:
     """The article's Figure `number`, for the runs of one variant."""
     panels, arms = FIGURES[number], select(arms, variant=variant)
@@ -192,7 +192,7 @@ def figure(number: int, arms: list[Arm], variant: str = "released") -> Figure:
         fig.suptitle(f"Figure {number}, {variant} methods", weight="bold", size=10)
     return fig
 
-# %% ../../../nbs/studies/eksgld/figures.ipynb #3d990f85
+# %% ../../../nbs/studies/eksgld/figures.ipynb #7632eb8a
 def run_figure(result: Result) -> Figure:
     """A run's learning curve and reliability diagram."""
     record = result.record

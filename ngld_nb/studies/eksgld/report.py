@@ -94,7 +94,7 @@ def _figures(number: int, arms: list[Arm], folder: Path) -> Html:
             path.unlink(missing_ok=True)
     return html
 
-
+# %% ../../../nbs/studies/eksgld/report.ipynb #a631dce7
 def write_report(out: PathLike | None = None, to: PathLike | None = None, note: str = "") -> Report:
     """Write the tables and figures of the store `out` into `to`, by default `out`/eksgld."""
     store, folder = open_store(out, to, "eksgld")
