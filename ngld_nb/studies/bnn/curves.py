@@ -53,7 +53,7 @@ CURVES = {
 
 # %% ../../../nbs/studies/bnn/curves.ipynb #86f78642
 OFF_SCALE = 1e5  # times the median
-_OPTION_MARKERS = {10: "<", 100: ">", 1000: "X", 0.1: "p", 0.2: "h", 0.3: "8", 0.4: "d", 0.5: "H"}
+_OPTION_MARKERS = {10: "<", 100: ">", 1000: "X", 0.1: "o", 0.2: "^", 0.3: "s", 0.4: "d", 0.5: "P"}
 
 
 def series_style(cell: Any) -> dict[str, Any]:

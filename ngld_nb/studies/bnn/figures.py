@@ -82,7 +82,16 @@ def _scatter(ax: Axes, view: View, cells: pd.DataFrame, x: str, y: str) -> Axes:
     for _, series in cells.groupby("series", sort=False):
         grid = step_grid(view.problem, series.method.iloc[0])
         sizes = np.interp(series.step_size, grid, np.linspace(10, 70, 10)) if grid else 90
-        ax.scatter(series[x], series[y], sizes, alpha=0.8, lw=0, **series_style(series.iloc[0]))
+        layer = 1 if grid else 2  # HMC and LA-KFAC lie on top
+        ax.scatter(
+            series[x],
+            series[y],
+            sizes,
+            alpha=0.8,
+            lw=0,
+            zorder=layer,
+            **series_style(series.iloc[0]),
+        )
     if not len(cells):
         not_run(ax, why).set_yticks([])
     return ax
