@@ -136,7 +136,7 @@ def configure(
         whole("test_size", _or(test_size, task.test_size), most=task.test_size),
     )
 
-# %% ../../../nbs/studies/eksgld/config.ipynb #8fe21e38
+# %% ../../../nbs/studies/eksgld/config.ipynb #2ac6621f
 def step_factor(config: Config, k: int) -> float:
     """The share of `lr` that step `k` uses, counted from 0."""
     if config.variant == "released":
@@ -144,10 +144,9 @@ def step_factor(config: Config, k: int) -> float:
     if config.variant == "printed":
         return 0.5 ** (k // (20 * config.steps_per_epoch))
     steps, pace = config.epochs * config.steps_per_epoch, TASKS[config.dataset].pace
-    if config.method == "sgd":
-        return warm_up(k, round(200 * pace)) * plateau(k, steps)
-    decay = plateau(k, steps, floor=0.3) if is_warm(config.temperature) else cosine(k, steps)
-    return warm_up(k, round(50 * pace)) * decay
+    kronecker, warm = config.method in ("ksgld", "eksgld"), is_warm(config.temperature)
+    decay = cosine(k, steps) if kronecker and not warm else plateau(k, steps, 0.3 if warm else 0)
+    return warm_up(k, round((50 if kronecker else 200) * pace)) * decay
 
 
 def member_steps(config: Config) -> range:
