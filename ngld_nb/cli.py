@@ -16,7 +16,7 @@ from nbconvert import HTMLExporter
 
 from . import __version__
 from .checks import choice
-from .runs.files import atomic
+from .files import atomic
 from .runs.settings import ASSETS, STUDIES, Settings
 
 # %% ../nbs/cli.ipynb #acdd67cc

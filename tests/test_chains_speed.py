@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from ngld_nb.runs.files import read_record
+from ngld_nb.files import read_record
 from ngld_nb.studies.bnn import speed
 
 needs_bench = pytest.mark.skipif(

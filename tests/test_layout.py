@@ -18,6 +18,7 @@ PUBLIC = {
 }
 ORDER = [
     "checks",
+    "files",
     "langevin",
     "preconditioners",
     "metrics",

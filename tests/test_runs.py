@@ -15,7 +15,7 @@ import torch
 from conftest import ROOT
 
 from ngld_nb import metrics
-from ngld_nb.runs.files import NewerFormat
+from ngld_nb.files import NewerFormat
 from ngld_nb.runs.store import Store
 from ngld_nb.studies.eksgld import make_model, run, runner, sweep, training, write_report
 from ngld_nb.studies.eksgld.data import digits

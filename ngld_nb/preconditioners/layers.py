@@ -41,19 +41,23 @@ def split(matrix: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     parts = matrix.split([tensor.numel() // len(matrix) for tensor in like], dim=1)
     return [part.reshape(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
 
-# %% ../../nbs/preconditioners/layers.ipynb #fa6465cf
+# %% ../../nbs/preconditioners/layers.ipynb #17757647
 def patches(layer: Layer, x: Tensor, bias: bool) -> Tensor:
     """The vectors a `(n, L, inputs)` of a layer's input `x`, with a 1 appended if `bias`."""
     if isinstance(layer, nn.Linear):
         a = x.reshape(len(x), -1, x.shape[-1])
-    else:
-        mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-        x = nn.functional.pad(x, layer._reversed_padding_repeated_twice, mode)
-        geometry = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
-        for axis, (size, stride, dilation) in enumerate(geometry, start=2):
-            x = x.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
-        a = x.movedim(1, 1 + len(layer.kernel_size)).reshape(len(x), -1, layer.weight[0].numel())
-    return nn.functional.pad(a, (0, 1), value=1.0) if bias else a
+        return nn.functional.pad(a, (0, 1), value=1.0) if bias else a
+    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+    x = nn.functional.pad(x, layer._reversed_padding_repeated_twice, mode).contiguous()
+    geometry = zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)
+    for axis, (size, stride, dilation) in enumerate(geometry, start=2):
+        x = x.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
+    axes, inputs = len(layer.kernel_size), layer.weight[0].numel()
+    taps = x.permute(1, *range(2 + axes, x.ndim), 0, *range(2, 2 + axes))
+    a = x.new_empty(inputs + bias, len(x), taps.shape[-axes:].numel())
+    a[:inputs].view(taps.shape).copy_(taps)
+    a[inputs:] = 1
+    return a.movedim(0, -1)
 
 
 def by_position(layer: Layer, y: Tensor) -> Tensor:

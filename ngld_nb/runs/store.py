@@ -18,7 +18,7 @@ import pandas as pd
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from ngld_nb.runs.files import (
+from ngld_nb.files import (
     FORMAT_VERSION,
     Damaged,
     NewerFormat,

@@ -16,7 +16,7 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..runs.files import atomic
+from ..files import atomic
 from ..runs.settings import PathLike, Settings
 from ..runs.store import Record, Store
 

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from scipy.interpolate import CubicSpline
 
+from ...files import fingerprint
 from ...metrics.discrepancy import mmd_matrix
 from ...metrics.stein import median_distance
-from ...runs.files import fingerprint
 from ...runs.machine import provenance
 from ...runs.progress import Progress, say
 from ...runs.store import Record, Store

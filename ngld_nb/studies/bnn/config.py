@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...checks import choice, given, real, whole
-from ...runs.files import fingerprint
+from ...files import fingerprint
 from ...runs.settings import listed
 from .problems import PROBLEMS
 

@@ -26,10 +26,10 @@ from ...chains.sgmcmc import sample
 from ...chains.streams import initial_weights
 from ...chains.swag import fit_swag
 from ...chains.target import MLPRegression
+from ...files import seed_of
 from ...metrics import coverage, q2
 from ...metrics.inputs import Floats
 from ...metrics.stein import ksd_profile
-from ...runs.files import seed_of
 from .config import Config
 from .problems import TrainingSet, training_set
 

@@ -20,10 +20,10 @@ from matplotlib.figure import Figure
 from scipy.special import ndtr
 
 from ...checks import whole
+from ...files import fingerprint
 from ...metrics.inputs import Floats
 from ...metrics.stein import SteinKernel, median_distance, stein_thin
 from ...plots import STYLE, TARGET, new_figure
-from ...runs.files import fingerprint
 from ...runs.machine import provenance
 from ...runs.progress import say
 from ...runs.store import Record, Store

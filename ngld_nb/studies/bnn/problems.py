@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from ...chains.target import MLPRegression
+from ...files import seed_of
 from ...metrics.inputs import Floats
-from ...runs.files import seed_of
 
 # %% ../../../nbs/studies/bnn/problems.ipynb #b6364b4b
 def teacher(x: Floats) -> Floats:

@@ -31,7 +31,7 @@ from ...chains.sgmcmc import sample
 from ...chains.streams import initial_weights
 from ...chains.target import MLPRegression
 from ...checks import whole
-from ...runs.files import write_record
+from ...files import write_record
 from ...runs.machine import provenance, repeatable
 from ...runs.progress import say
 from ...runs.settings import PathLike, Settings

@@ -13,8 +13,8 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from ...checks import choice, given, real, whole
+from ...files import fingerprint, seed_of
 from ...langevin.schedules import cosine, plateau, warm_up
-from ...runs.files import fingerprint, seed_of
 from ...runs.settings import listed
 from .recipes import METHODS, VARIANTS, default_options, is_warm
 

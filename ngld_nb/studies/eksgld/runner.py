@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from ...checks import choice
+from ...files import Damaged, read_checkpoint, write_checkpoint
 from ...optim.sampler import Diverged
-from ...runs.files import Damaged, read_checkpoint, write_checkpoint
 from ...runs.machine import pick_device, provenance, repeatable
 from ...runs.progress import Progress, say
 from ...runs.settings import PathLike, Settings

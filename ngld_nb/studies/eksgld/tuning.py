@@ -19,9 +19,9 @@ import pandas as pd
 import torch
 
 from ...checks import choice
+from ...files import atomic
 from ...metrics import accuracy, nll
 from ...optim import Diverged
-from ...runs.files import atomic
 from ...runs.machine import pick_device, provenance, repeatable
 from ...runs.progress import say
 from ...runs.settings import PathLike, Settings
