@@ -93,20 +93,20 @@ def read_record(path: Path) -> dict[str, Any]:
         raise Damaged(f"{path} is damaged: its content does not match its checksum.")
     return record
 
-# %% ../nbs/files.ipynb #fa3d09c0
+# %% ../nbs/files.ipynb #48199fdd
 def write_checkpoint(path: Path, state: dict[str, Any]) -> None:
     with atomic(path) as file:
         torch.save({"format_version": FORMAT_VERSION} | state, file)
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
+def read_checkpoint(path: Path, mmap: bool = False) -> dict[str, Any]:
+    """With `mmap`, tensors stay in the file until they are used."""
     with path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 if member := archive.testzip():
                     raise zipfile.BadZipFile(member)
-            file.seek(0)
-            state: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
+            state: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=mmap)
         except Exception as error:  # a broken archive can fail in almost any way
             raise Damaged(f"{path} is damaged ({type(error).__name__}).") from error
     _check_version(path, state)

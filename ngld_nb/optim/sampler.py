@@ -4,24 +4,25 @@
 
 # %% auto #0
 __all__ = ['Params', 'STATE_VERSION', 'Diverged', 'module_of', 'checked_group', 'SeededOptimizer', 'moves', 'gradient_of',
-           'energy_gradient', 'Block', 'Sampler']
+           'energy_gradient', 'Block', 'BlockOptimizer', 'Sampler']
 
-# %% ../../nbs/optim/sampler.ipynb #c5468417
+# %% ../../nbs/optim/sampler.ipynb #42448482
 import copy
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..checks import real, whole
-from ..langevin.rules import drift, impulse, kick, trusted_step
+from ..langevin.rules import drift, impulse, kick, kinetic_temperature, trusted_step
 from ..preconditioners.layers import join, split
 from ..preconditioners.rmsprop import Preconditioner
 
-# %% ../../nbs/optim/sampler.ipynb #6a36f37e
+# %% ../../nbs/optim/sampler.ipynb #b746e911
 Params = Iterable[Tensor] | Iterable[dict[str, Any]]
 STATE_VERSION = 1
 
@@ -38,7 +39,14 @@ def module_of(model: Any) -> nn.Module:
 
 def checked_group(group: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     """A parameter group with its values checked. A key that would be ignored is refused."""
-    labels = {"params", "name", "param_names", "initial_lr", "differentiable"}
+    labels = {
+        "params",
+        "name",
+        "param_names",
+        "initial_lr",
+        "initial_temperature",
+        "differentiable",
+    }
     for key in group.keys() - defaults.keys() - labels:
         raise ValueError(f"A group cannot set {key!r}. Choose from: {', '.join(defaults)}.")
     for name in {"lr", "temperature", "momentum"} & defaults.keys():
@@ -49,7 +57,7 @@ def checked_group(group: dict[str, Any], defaults: dict[str, Any]) -> dict[str, 
         group["prior_std"] = real("prior_std", group["prior_std"])
     return group
 
-# %% ../../nbs/optim/sampler.ipynb #59b0fdbb
+# %% ../../nbs/optim/sampler.ipynb #9b75de24
 class SeededOptimizer(torch.optim.Optimizer):
     """An optimiser with its own noise and step count. Subclasses define `_move`."""
 
@@ -92,11 +100,13 @@ class SeededOptimizer(torch.optim.Optimizer):
 
     def _check_gradients(self) -> None:
         moving = [p for group in self.param_groups for p in group["params"] if moves(p)]
-        squares = {p: gradient_of(p).square().sum() for p in moving}
-        if math.isfinite(sum(squares.values())):  # one sync
+        norms = torch._foreach_norm([gradient_of(p) for p in moving]) if moving else []
+        if (
+            not norms or torch.stack([n.to(norms[0].device) for n in norms]).max().item() < 1e19
+        ):  # one sync; the square is finite
             return
-        for p, square in squares.items():
-            if not square.isfinite():
+        for p, norm in zip(moving, norms, strict=True):
+            if not norm.square().isfinite():
                 raise Diverged(
                     f"The gradient of {self._names.get(p, 'a parameter')} is NaN, infinite or "
                     "huge, so no step was taken. Lower lr, or look for bad values in the batch."
@@ -132,7 +142,7 @@ class SeededOptimizer(torch.optim.Optimizer):
         self._steps = own["steps"]
         self._generator.set_state(own["rng"].cpu())
 
-# %% ../../nbs/optim/sampler.ipynb #a1d4e96b
+# %% ../../nbs/optim/sampler.ipynb #91357f54
 def moves(p: Tensor) -> bool:
     return p.requires_grad and p.grad is not None
 
@@ -140,14 +150,14 @@ def moves(p: Tensor) -> bool:
 def gradient_of(p: Tensor) -> Tensor:
     """∇ℓ, dense and in float32 or better; zero if `p` does not move."""
     gradient = p.grad.to_dense() if p.requires_grad and p.grad is not None else torch.zeros_like(p)
-    return gradient.to(torch.promote_types(p.dtype, torch.float32))
+    return gradient if p.element_size() >= 4 else gradient.float()
 
 
 def energy_gradient(p: Tensor, num_data: int, prior_std: float) -> Tensor:
     """D = ∇ℓ + w / (Nσ²)."""
     return gradient_of(p).add(p, alpha=1 / (num_data * prior_std**2) if moves(p) else 0)
 
-# %% ../../nbs/optim/sampler.ipynb #09101251
+# %% ../../nbs/optim/sampler.ipynb #fe7e5baf
 @dataclass
 class Block:
     """Parameters that share a preconditioner."""
@@ -156,6 +166,12 @@ class Block:
     group: int  # index into `param_groups`
     preconditioner: Preconditioner = field(default_factory=Preconditioner)
     momentum: Tensor | None = None
+
+    def mean_square(self) -> float:
+        """rᵀP⁻¹r / d, of the momentum r."""
+        assert self.momentum is not None
+        r = self.preconditioner.rotate(self.momentum)
+        return float((r.square() / self.preconditioner.eigenvalues()).mean())
 
     def state(self) -> dict[str, Any]:
         return {
@@ -171,11 +187,38 @@ class Block:
         self.preconditioner = kind(**{k: placed(v) for k, v in state["fields"].items()})
         self.momentum = placed(state["momentum"])
 
-# %% ../../nbs/optim/sampler.ipynb #1ca4d6cb
-class Sampler(SeededOptimizer):
-    """Langevin dynamics on blocks of parameters. A named sampler supplies the preconditioner."""
+
+class BlockOptimizer(SeededOptimizer):
+    """An optimiser whose parameters are sorted into blocks, which are part of its state."""
 
     _kinds: tuple[type[Preconditioner], ...] = (Preconditioner,)  # what a saved state may name
+
+    def __init__(
+        self, model: nn.Module, params: Params | None, defaults: dict[str, Any], seed: int | None
+    ) -> None:
+        self._blocks: list[Block] = []
+        super().__init__(model, params, defaults, seed)
+
+    def _make_blocks(self, params: list[Tensor], group: int) -> list[Block]:
+        return [Block([p], group) for p in params]
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        params = [p for p in self.param_groups[-1]["params"] if p.numel()]
+        self._blocks += self._make_blocks(params, len(self.param_groups) - 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"blocks": [block.state() for block in self._blocks]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        kinds = {kind.__name__: kind for kind in self._kinds}
+        for block, state in zip(self._blocks, state_dict["blocks"], strict=True):
+            block.load(state, kinds[state["kind"]])
+
+# %% ../../nbs/optim/sampler.ipynb #93211a55
+class Sampler(BlockOptimizer):
+    """Langevin dynamics on blocks of parameters. A named sampler supplies the preconditioner."""
 
     def __init__(
         self,
@@ -194,11 +237,22 @@ class Sampler(SeededOptimizer):
             math.inf if freeze_after is None else whole("freeze_after", freeze_after)
         )
         self._trust_region = None if trust_region is None else real("trust_region", trust_region)
-        self._blocks: list[Block] = []
         super().__init__(model, params, defaults, seed)
 
     def _adapt(self, t: int, blocks: list[Block], gradients: list[Tensor]) -> None:
         """Let the preconditioners of `blocks` learn at step `t`, given each one's D."""
+
+    def _step_size(self, group: dict[str, Any]) -> float:
+        return float(group["lr"])
+
+    def _friction(self, block: Block) -> float:
+        return float(1 - self.param_groups[block.group].get("momentum", 0))
+
+    def _variance(self, block: Block, p: Tensor | float, h: float, T: float) -> Tensor | float:
+        return p
+
+    def _temperature_of(self, block: Block) -> float:
+        return self._num_data * kinetic_temperature(block.mean_square(), self._friction(block))
 
     def _move(self, t: int) -> None:
         blocks = [block for block in self._blocks if any(map(moves, block.params))]
@@ -213,37 +267,25 @@ class Sampler(SeededOptimizer):
         P = [block.preconditioner.eigenvalues() for block in blocks]
         PD = [p * d for p, d in zip(P, D, strict=True)]
         if self._trust_region:
-            squared_norm = float(sum((d * pd).sum() for d, pd in zip(D, PD, strict=True)))
+            squared_norm = float(sum(d.ravel() @ pd.ravel() for d, pd in zip(D, PD, strict=True)))
 
         for block, group, p, force in zip(blocks, groups, P, PD, strict=True):
-            h, friction = group["lr"], 1 - group.get("momentum", 0)
+            h, friction = self._step_size(group), 1 - group.get("momentum", 0)
             if self._trust_region:
                 h = trusted_step(h, squared_norm, self._trust_region)
             time_step = math.sqrt(h * friction)
             T = group["temperature"] / self._num_data if t > self._burn_in else 0
-            noise = p**0.5 * self._noise(force) if T else 0.0
+            noise = self._variance(block, p, h, T) ** 0.5 * self._noise(force) if T else 0.0
             r = block.preconditioner.unrotate(impulse(force, noise, time_step, friction, T))
-            if friction < 1:
-                r = block.momentum = (
-                    r if block.momentum is None else kick(block.momentum, r, friction)
-                )
+            if block.momentum is not None and (felt := self._friction(block)) < 1:
+                r = kick(block.momentum, r, felt)
+            block.momentum = r
             for w, part in zip(block.params, split(r, block.params), strict=True):
                 if moves(w):
                     w.copy_(drift(w, part, time_step))
 
-    def _make_blocks(self, params: list[Tensor], group: int) -> list[Block]:
-        return [Block([p], group) for p in params]
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        params = [p for p in self.param_groups[-1]["params"] if p.numel()]
-        self._blocks += self._make_blocks(params, len(self.param_groups) - 1)
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"blocks": [block.state() for block in self._blocks]}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        kinds = {kind.__name__: kind for kind in self._kinds}
-        for block, state in zip(self._blocks, state_dict["blocks"], strict=True):
-            block.load(state, kinds[state["kind"]])
+    def kinetic_temperature(self) -> float:
+        """The temperature measured at the last step, with the heat of the step size and batches."""
+        blocks = [block for block in self._blocks if block.momentum is not None]
+        sizes = [sum(map(torch.numel, block.params)) for block in blocks]
+        return fmean(map(self._temperature_of, blocks), sizes) if blocks else math.nan

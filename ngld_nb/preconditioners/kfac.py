@@ -57,7 +57,7 @@ def spread(vectors: Tensor, at_most: int) -> Tensor:
         stride -= 1
     return vectors if stride == 1 else vectors.flatten(0, 1)[None, ::stride]
 
-# %% ../../nbs/preconditioners/kfac.ipynb #e284f30d
+# %% ../../nbs/preconditioners/kfac.ipynb #b36b81c1
 @dataclass
 class KFAC(Preconditioner):
     """P = (L B ⊗ A + ν I)⁻¹ for one layer. A side wider than `max_width` is diagonal."""
@@ -97,4 +97,4 @@ class KFAC(Preconditioner):
         return unrotate(m, self.left, self.right)
 
     def eigenvalues(self) -> Tensor | float:
-        return 1.0 if self.curvature is None else 1 / (self.curvature + self.damping)
+        return 1.0 if self.curvature is None else (self.curvature + self.damping).reciprocal_()

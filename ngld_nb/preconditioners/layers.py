@@ -29,17 +29,17 @@ def kronecker_layers(model: nn.Module) -> list[Layer]:
         and all(owners[p] == 1 for p in module.parameters())
     ]
 
-# %% ../../nbs/preconditioners/layers.ipynb #95a28f86
+# %% ../../nbs/preconditioners/layers.ipynb #0e39a1b3
 def join(tensors: Sequence[Tensor]) -> Tensor:
     """A weight, and perhaps its bias, as one matrix `(outputs, inputs)`."""
-    columns = [tensor.reshape(len(tensor) if tensor.ndim else 1, -1) for tensor in tensors]
+    columns = [t if t.ndim == 2 else t.reshape(t.shape[0] if t.ndim else 1, -1) for t in tensors]
     return columns[0] if len(columns) == 1 else torch.cat(columns, dim=1)
 
 
 def split(matrix: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     """Undo `join`, giving tensors shaped as those in `like`."""
-    parts = matrix.split([tensor.numel() // len(matrix) for tensor in like], dim=1)
-    return [part.reshape(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
+    parts = matrix.split_with_sizes([t.numel() // matrix.shape[0] for t in like], dim=1)
+    return [m if t.ndim == 2 else m.reshape(t.shape) for m, t in zip(parts, like, strict=True)]
 
 # %% ../../nbs/preconditioners/layers.ipynb #17757647
 def patches(layer: Layer, x: Tensor, bias: bool) -> Tensor:

@@ -93,7 +93,7 @@ class Ledger:
             uses = self.uses.setdefault(layer, {})
             uses[use] = x, (gradient + uses[use][1] if use in uses else gradient).detach()
 
-# %% ../../nbs/preconditioners/recorder.ipynb #abecd641
+# %% ../../nbs/preconditioners/recorder.ipynb #73622a40
 class Recorder:
     """Keeps (input, output gradient) for each use of `layers` while `active`, until cleared."""
 
@@ -105,6 +105,7 @@ class Recorder:
     ) -> None:
         self.model, self.layers, self.active = model, list(layers), True
         self.draw = draw  # gives the gradient at the model's output, for a sampled Fisher
+        self.counting = False  # whether to count the rows even while not active
         self._hooked = False
         self.clear()
 
@@ -148,8 +149,8 @@ class Recorder:
 
     def _after_model(self, model: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         pending, self._pending = self._pending, []
-        outputs = [y for y in tree_leaves(output) if isinstance(y, Tensor) and y.requires_grad]
-        if not (self.active and outputs):
+        leaves = tree_leaves(output) if self.active or self.counting else []
+        if not (outputs := [y for y in leaves if isinstance(y, Tensor) and y.requires_grad]):
             return
         sampled, ledger, this_pass = [], self.ledger, object()
         if self.draw and pending:
