@@ -36,7 +36,7 @@ TABLE_4: dict[str, dict[str, Any]] = {
 }
 METHODS = tuple(TABLE_4)
 
-# %% ../../../nbs/studies/eksgld/recipes.ipynb #63fb980b
+# %% ../../../nbs/studies/eksgld/recipes.ipynb #43abf452
 _COLD = {"temperature": 0.01, "prior_std": 0.15}
 _KRONECKER = {
     "lr": 0.1,
@@ -46,12 +46,12 @@ _KRONECKER = {
     "likelihood": "categorical",
 }
 CORRECTED: dict[str, dict[str, Any]] = {
-    "sgd": {"lr": 0.06, "momentum": 0.9, "nesterov": True, "weight_decay": 5e-4},
+    "sgd": {"lr": 0.029, "momentum": 0.938, "nesterov": True, "weight_decay": 2e-4},
     "sgld": {"lr": 0.15} | _COLD,
     "psgld": {"lr": 0.001, "decay": 0.95, "damping": 5e-5} | _COLD,
     "asgld": {"lr": 0.1, "prior_std": 0.15},
     "ksgld": _KRONECKER | _COLD,
-    "eksgld": _KRONECKER | _COLD,
+    "eksgld": _KRONECKER | _COLD | {"lr": 0.16},
 }
 
 
