@@ -64,12 +64,13 @@ def descend(
                     break
     return [point for _, point in sorted(tried, key=lambda pair: pair[0])]
 
-# %% ../../../nbs/studies/eksgld/tuning.ipynb #3c71112b
+# %% ../../../nbs/studies/eksgld/tuning.ipynb #ac979f92
 class Search(NamedTuple):
     method: str
     temperature: float | None
     settings: dict[str, tuple[float, float]]  # the start and the factor of each
     fixed: dict[str, Any] = {}
+    rivals: tuple[Point, ...] = ()  # changes to the start, which join the finalists
 
 
 _SAMPLED = {"likelihood": "categorical"}
@@ -87,8 +88,9 @@ _WARM = {
     "trust_region": (0.03, 2),
     "friction": (0.2, 0.5),
 }
+_RIVALS = {"prior_std": 0.18}, {"prior_std": 0.25, "damping": 0.015, "trust_region": 0.04}
 SEARCHES = {
-    "eksgld": Search("eksgld", 0.01, _COLD, _SAMPLED),
+    "eksgld": Search("eksgld", 0.01, _COLD, _SAMPLED, _RIVALS),
     "eksgld-warm": Search("eksgld", 1.0, _WARM, _SAMPLED),
     "sgd": Search(
         "sgd",
@@ -108,7 +110,7 @@ SEARCHES = {
         "asgld", None, {"lr": (0.1, 1.6), "prior_std": (0.15, 1.6), "noise_scale": (0.01, 10)}
     ),
 }
-BUDGET, FINALISTS, SEEDS = 10, 2, (100, 101)
+BUDGET, FINALISTS, SEEDS = 10, 2, (100, 101, 102)
 
 # %% ../../../nbs/studies/eksgld/tuning.ipynb #c4c18c24
 @dataclass(frozen=True)
@@ -158,7 +160,7 @@ def attempt(trial: Trial, data: Data, store: Store, device: torch.device) -> Rec
         store.save(trial.name, record | {"provenance": provenance(device)}, {})
     return record
 
-# %% ../../../nbs/studies/eksgld/tuning.ipynb #58d528f8
+# %% ../../../nbs/studies/eksgld/tuning.ipynb #6047eeee
 def tune(
     name: str,
     dataset: str = "cifar10",
@@ -176,15 +178,18 @@ def tune(
     def held_out_nll(trial: Trial) -> float:
         scores = attempt(trial, images, store, chosen)["metrics"]
         rows.append((trial, {"seed": trial.seed} | trial.options | scores))
-        say(f"{name}, trial {len(rows)} of {BUDGET + FINALISTS}: {rows[-1][1]}")
+        say(f"{name}, trial {len(rows)}: {rows[-1][1]}")
         return float(scores.get("nll") or math.inf)
 
     def score(point: Point, seeds: tuple[int, ...] = SEEDS[:1]) -> float:
         return sum(held_out_nll(make_trial(dataset, images, search, point, s)) for s in seeds)
 
     start, factors = ({k: v[i] for k, v in search.settings.items()} for i in (0, 1))
-    finalists = descend(score, start, factors, BUDGET)[:FINALISTS]
-    winner = make_trial(dataset, images, search, min(finalists, key=lambda p: score(p, SEEDS)), 0)
+    finalists = descend(score, start, factors, BUDGET)[:FINALISTS] + [
+        start | r for r in search.rivals
+    ]
+    seeds = SEEDS if search.rivals else SEEDS[:2]
+    winner = make_trial(dataset, images, search, min(finalists, key=lambda p: score(p, seeds)), 0)
     table = pd.DataFrame([row | {"chosen": t.settings == winner.settings} for t, row in rows])
     with atomic(Path(store.root, f"{name}.csv")) as file:
         table.round(6).to_csv(file, index=False, lineterminator="\n")
