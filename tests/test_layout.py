@@ -7,8 +7,11 @@ from importlib.util import resolve_name
 import pytest
 from conftest import ROOT
 
+import ngld_nb
+
 PUBLIC = {
-    "optim": "SGLD PSGLD KSGLD EKSGLD ASGLD Diverged",
+    "optim": "SGLD PSGLD KSGLD EKSGLD SGHMC SGNHT ASGLD Cyclical Diverged",
+    "posterior": "Posterior fit",
     "metrics": "accuracy nll brier auc_mu ece mce oe sce ace tace entropy ood_auroc "
     "coverage q2 mmd mmd_thin ksd stein_thin",
     "chains": "MLPRegression sample",
@@ -24,6 +27,7 @@ ORDER = [
     "metrics",
     "optim",
     "chains",
+    "posterior",
     "runs",
     "plots",
     "studies",
@@ -36,6 +40,12 @@ def test_public_names(name):
     module = importlib.import_module(f"ngld_nb.{name}")
     assert sorted(module.__all__) == sorted(PUBLIC[name].split())
     assert all(callable(getattr(module, member)) for member in module.__all__)
+
+
+def test_top_level_names():
+    assert ngld_nb.__all__ == PUBLIC["posterior"].split()
+    assert (ngld_nb.Posterior, ngld_nb.fit) == (ngld_nb.posterior.Posterior, ngld_nb.posterior.fit)
+    assert not hasattr(ngld_nb, "SGLD") and "fit" in dir(ngld_nb)
 
 
 @pytest.mark.parametrize("part", ORDER)

@@ -24,7 +24,7 @@ def name_of(path):
     return str(path.relative_to(ROOT / "nbs"))
 
 
-def papermill(notebook, folder, **parameters):
+def papermill(notebook, folder, /, **parameters):
     flags = [word for pair in parameters.items() for word in ("-p", *pair)]
     return tool("papermill", ROOT / f"nbs/{notebook}.ipynb", "out.ipynb", *flags, cwd=folder)
 
@@ -128,3 +128,21 @@ def test_run_regression(tmp_path):
         len(shown(tmp_path, "image/png")) == 1
         and f"{row.q2:.4f}" in shown(tmp_path, "text/html")[0]
     )
+
+
+def test_run_uci(tmp_path):
+    rows = "".join(f"{i},{i % 7},{2 * i + i % 3}\r\n" for i in range(60))
+    (tmp_path / "<b>.CSV").write_text(f"a,b,y\r\n{rows},,\r\n", encoding="utf-8-sig")
+    status, output = papermill("run_uci", tmp_path, folder=".", splits=1, steps=400, out="store")
+    assert status == 0, output
+    (row,) = pd.read_csv(tmp_path / "store/uci/summary.csv").itertuples()
+    assert row.rmse < 5 and len(shown(tmp_path, "image/png")) == 1
+    assert "&lt;b&gt;" in shown(tmp_path, "text/html")[0]
+
+
+@pytest.mark.parametrize("name", ["classifier", "regression"])
+def test_a_tutorial_needs_at_most_ten_lines_of_the_library(name):
+    cells = json.loads((ROOT / f"nbs/tutorials/{name}.ipynb").read_text())["cells"]
+    lines = [line for cell in cells if cell["cell_type"] == "code" for line in cell["source"]]
+    calls = r"ngld_nb|\b(Posterior|EKSGLD|fit)\(|\.(attach|predict|report|interval|diagnose)\("
+    assert 4 <= sum(bool(re.search(calls, line)) for line in lines) <= 10

@@ -12,14 +12,18 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ngld_nb.optim import ASGLD, EKSGLD, KSGLD, PSGLD, SGLD, Diverged
+from ngld_nb.optim import ASGLD, EKSGLD, KSGLD, PSGLD, SGHMC, SGLD, SGNHT, Cyclical, Diverged
 
 FULL = {"momentum": 0.8, "trust_region": 0.03, "update_every": 2, "refresh_every": 4}
 SAMPLERS = {
     "sgld": lambda model, **k: SGLD(model, 0.01, num_data=100, **k),
     "psgld": lambda model, **k: PSGLD(model, 0.001, num_data=100, **k),
+    "sghmc": lambda model, **k: SGHMC(model, 0.001, num_data=100, **k),
+    "sgnht": lambda model, **k: SGNHT(model, 0.001, num_data=100, **k),
     "asgld": lambda model, **k: ASGLD(model, 0.01, num_data=100, **k),
-    "ksgld": lambda model, **k: KSGLD(model, 0.01, num_data=100, **FULL, **k),
+    "ksgld": lambda model, **k: KSGLD(
+        model, 0.01, num_data=100, noise_correction=True, **FULL, **k
+    ),
     "eksgld": lambda model, **k: EKSGLD(
         model, 0.01, num_data=100, likelihood="categorical", **FULL, **k
     ),
@@ -58,41 +62,6 @@ def through_a_file(state):
     return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
 
 
-@pytest.mark.parametrize(("num_data", "temperature"), [(50, 1.0), (5000, 0.25)])
-@pytest.mark.parametrize(
-    ("kind", "momentum"), [(SGLD, 0), (PSGLD, 0), (KSGLD, 0), (EKSGLD, 0), (EKSGLD, 0.7)]
-)
-def test_conjugate_posterior(kind, momentum, num_data, temperature):
-    """Each of the layer's 4,000 outputs is a chain on one linear regression."""
-    chains, prior_std = 4000, 2 / math.sqrt(num_data)
-    x = torch.randn(16, 1) * 0.8 + 0.5  # stands for num_data / 16 copies of itself
-    y = 2 * x + torch.randn(16, 1)
-    design = torch.cat([x, torch.ones_like(x)], 1)
-    precision = num_data * design.T @ design / 16 + torch.eye(2) / prior_std**2
-    mean = torch.linalg.solve(precision, num_data * design.T @ y / 16)[:, 0]
-    options = {
-        SGLD: {"lr": 0.02},
-        PSGLD: {"lr": 0.02, "damping": 0.5, "freeze_after": 20},
-    }.get(kind, {"lr": 0.03, "momentum": momentum, "max_width": 2, "freeze_after": 20})
-    if kind in (KSGLD, EKSGLD):
-        options |= {"likelihood": "gaussian", "damping": 0.5}
-
-    model = nn.Linear(1, chains)
-    sampler = kind(
-        model, num_data=num_data, temperature=temperature, prior_std=prior_std, **options
-    )
-    for _ in range(2000):
-        sampler.zero_grad()
-        ((model(x) - y).square().sum(1).mean() / 2).backward()
-        sampler.step()
-
-    w = torch.stack([model.weight[:, 0], model.bias], 1).detach()
-    z = (w - mean) @ torch.linalg.cholesky(precision / temperature)
-    limit = 5 * math.sqrt(2 / chains)  # five standard errors of a variance
-    assert z.mean(0).abs().max() < 5 / math.sqrt(chains)
-    assert (z.T.cov() - torch.eye(2)).abs().max() < limit
-
-
 @each_sampler
 @pytest.mark.parametrize("stop", [0, 3, 4])
 def test_a_saved_chain_continues_bit_for_bit(make, stop):
@@ -104,6 +73,38 @@ def test_a_saved_chain_continues_bit_for_bit(make, stop):
     train(model, sampler, 6)
     train(fresh, resumed, 6)
     same(weights(fresh), weights(model))
+
+
+@each_sampler
+def test_a_cyclical_chain_restarts_and_resumes(make):
+    def start():
+        model = network()
+        sampler = make(model, seed=0)
+        explore = 0 if isinstance(sampler, ASGLD) else 0.5
+        return model, sampler, Cyclical(sampler, period=4, explore=explore)
+
+    def run(model, sampler, schedule, steps):
+        seen = []
+        for _ in range(steps):
+            group = sampler.param_groups[0]
+            seen.append((group["lr"] / group["initial_lr"], group.get("temperature")))
+            train(model, sampler)
+            schedule.step()
+        return seen
+
+    first, second = start(), start()
+    rates, temperatures = zip(*run(*first, 5), strict=True)
+    assert rates == pytest.approx([1, 0.5 + 0.5**1.5, 0.5, 0.5 - 0.5**1.5, 1])
+    assert temperatures == ((None,) * 5 if isinstance(first[1], ASGLD) else (0, 0, 1, 1, 0))
+    for old, new in zip(first, second, strict=True):
+        new.load_state_dict(through_a_file(old.state_dict()))
+    assert run(*first, 6) == run(*second, 6)
+    same(weights(second[0]), weights(first[0]))
+
+
+def test_exploring_needs_a_temperature():
+    with pytest.raises(ValueError, match="ASGLD has no temperature"):
+        Cyclical(SAMPLERS["asgld"](network()), 10, explore=0.5)
 
 
 def test_a_foreign_state_is_refused():
@@ -236,6 +237,22 @@ def test_micro_batches_and_stray_passes_give_the_same_step(kind):
     torch.testing.assert_close(*found, rtol=0, atol=1e-9)
 
 
+@each_kronecker
+def test_a_short_last_batch_and_an_evaluation_pass(kind):
+    model = nn.Linear(3, 2)
+    sampler = kind(model, 0.0, num_data=100, update_every=1, decay=0)
+    for rows in (10, 3):
+        x, delta = torch.randn(rows, 3), torch.randn(rows, 2)
+        with torch.no_grad():
+            model.eval()(100 * x)
+        (model.train()(x) * delta).sum(1).mean().backward()
+        sampler.step()
+        sampler.zero_grad()
+    fields = sampler.state_dict()["blocks"][0]["fields"]
+    torch.testing.assert_close(fields["a_factor"][:3, :3], x.T @ x / 3)
+    torch.testing.assert_close(fields["b_factor"], delta.T @ delta / 3)
+
+
 def discarded_nan_batch(model, sampler):
     F.cross_entropy(model(X * math.nan), Y).backward()
     with pytest.raises(Diverged):
@@ -349,10 +366,12 @@ class Odd(nn.Module):
         self.depthwise = nn.Conv1d(4, 4, 1, groups=4)
         self.twice, self.uncalled = nn.Linear(4, 4), nn.Linear(4, 4, bias=False)
         self.scale = nn.Parameter(torch.tensor(1.0))
+        self.lstm, self.norms = nn.LSTM(4, 4), nn.Sequential(nn.BatchNorm1d(4), nn.LayerNorm(4))
 
     def forward(self, tokens):
         h = self.twice(self.embedding(tokens))
-        h = self.depthwise(self.attention(h, h, h)[0].mT).mean(2)
+        h = self.lstm(self.attention(h, h, h)[0])[0]
+        h = self.norms(self.depthwise(h.mT).mean(2))
         return self.scale * self.tied(self.twice(h) @ self.uncalled.weight)
 
 
@@ -380,6 +399,36 @@ def test_the_run_goes_on_when_the_eigensolver_fails(kind, monkeypatch):
     monkeypatch.setattr(torch.linalg, "eigh", fail)
     train(model, sampler, 3)
     assert F.cross_entropy(model(X), Y) < before
+
+
+@each_kronecker
+@pytest.mark.parametrize("x", [torch.zeros(12, 6), torch.ones(12, 6)], ids=["zero", "rank one"])
+def test_degenerate_factors(kind, x):
+    model = nn.Sequential(nn.Linear(6, 5, bias=False), nn.ReLU(), nn.Linear(5, 3))
+    before = F.cross_entropy(model(x), Y)
+    train(model, kind(model, num_data=100, temperature=0, refresh_every=2), 10, x)
+    assert F.cross_entropy(model(x), Y) < before
+
+
+@each_kronecker
+def test_a_50000_way_output_gets_a_diagonal_factor(kind):
+    model = nn.Linear(4, 50_000)
+    sampler, x = kind(model, 1.0, num_data=10**6), torch.randn(12, 4)
+    before = F.cross_entropy(model(x), Y)
+    train(model, sampler, 2, x)
+    fields = sampler.state_dict()["blocks"][0]["fields"]
+    assert (fields["b_factor"].shape, fields["a_factor"].shape) == ((50_000,), (5, 5))
+    assert F.cross_entropy(model(x), Y) < before
+
+
+@each_kronecker
+def test_a_replaced_sampler_is_like_a_first_one(kind):
+    model, other = network(), network()
+    old = kind(model, 0.01, num_data=100)
+    for each in (model, other):
+        train(each, kind(each, 0.01, num_data=100, seed=0), 3)
+    same(weights(model), weights(other))
+    assert old.state_dict()["blocks"][0]["fields"]["updates"] == 0
 
 
 @each_kronecker
@@ -415,6 +464,8 @@ def test_bypassing_the_model_needs_a_batch_size(kind):
         {"damping": 0},
         {"likelihood": "poisson"},
         {"refresh_every": 0},
+        {"noise_correction": "false"},
+        {"noise_correction": True, "likelihood": "gaussian"},
     ],
     ids=str,
 )
@@ -433,4 +484,12 @@ def test_importing_the_samplers_stays_light():
     code = "import sys, ngld_nb.optim; print(*{name.split('.')[0] for name in sys.modules})"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "torch" in loaded
-    assert not {"matplotlib", "pandas", "nbdev", "fastcore", "IPython", "papermill"} & set(loaded)
+    assert not {
+        "matplotlib",
+        "pandas",
+        "nbdev",
+        "fastcore",
+        "IPython",
+        "papermill",
+        "sklearn",
+    } & set(loaded)

@@ -72,8 +72,8 @@ def threads_for(model: nn.Module, data: Training) -> Iterator[None]:
     finally:
         torch.set_num_threads(before)
 
-# %% ../../nbs/posterior/fitting.ipynb #a774d28e
-DEFAULTS = {"gaussian": (20_000, 2048), "categorical": (4000, 256)}  # steps and batch size
+# %% ../../nbs/posterior/fitting.ipynb #a3722db6
+DEFAULTS = {"gaussian": (16_000, 2048), "categorical": (4000, 256)}  # steps and batch size
 
 
 def fit(
@@ -98,7 +98,7 @@ def fit(
         data: `(x, y)`, as tensors, arrays or tables, or a DataLoader that shuffles such pairs.
         likelihood: "categorical", for labels from 0, or "gaussian", for regression.
         chains: Each starts from a new model. They run one after another.
-        steps: Of each chain, a quarter being warm-up: 4,000, or for regression 20,000.
+        steps: Of each chain, a quarter being warm-up: 4,000, or for regression 16,000.
         samples: The most to keep of each chain.
         batch_size: The most rows in a step: 256, or for regression 2,048. A DataLoader has its own.
         standardise: Whether to centre and scale the columns of a table `x`.
@@ -147,10 +147,10 @@ def fit(
                             model, index, chain.likelihood.noise_std, chain.heat() if good else None
                         )
                     bar.update(block)
-    if undone > 0.05 * chains * (blocks - warm_up):
+    if undone > 0.05 * (sampling := chains * (blocks - warm_up)):
         warnings.warn(
-            f"{undone} blocks of steps were undone while sampling, which biases the samples. "
-            "Try larger batches.",
+            f"Of {sampling} blocks of steps after the warm-up, fit undid {undone}, which biases "
+            "the samples. Try more steps, or larger batches.",
             stacklevel=2,
         )
     return post

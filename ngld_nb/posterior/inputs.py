@@ -43,7 +43,7 @@ def as_rows(name: str, values: Any) -> Tensor:
     rows: Tensor = values.detach()
     return rows
 
-# %% ../../nbs/posterior/inputs.ipynb #c9371d8d
+# %% ../../nbs/posterior/inputs.ipynb #67509fe5
 def takes_tokens(model: nn.Module) -> bool:
     return any(isinstance(module, nn.Embedding | nn.EmbeddingBag) for module in model.modules())
 
@@ -76,7 +76,10 @@ class Units:
                     f"x must be (rows, {len(self.x_mean)}), as in the fit, got {tuple(x.shape)}."
                 )
             x = (x.double() - self.x_mean.to(x.device)) / self.x_std.to(x.device)
-        like = next(model.parameters())
+        x, like = (
+            x.contiguous() if x.ndim == 2 else x,
+            next(model.parameters()),
+        )  # layout affects rounding
         whole = not x.is_floating_point() and takes_tokens(model)
         return x.to(like.device, torch.int64 if whole else like.dtype)
 

@@ -61,7 +61,7 @@ def power_iteration(
         v = {name: part / norm for name, part in v.items()}
     return norm, v
 
-# %% ../../nbs/posterior/steering.ipynb #f0b6b14d
+# %% ../../nbs/posterior/steering.ipynb #044edcd6
 def power(block: Block, m: Tensor, exponent: float) -> Tensor:
     """The block's P, to the power `exponent`, times `m`."""
     P = block.preconditioner
@@ -73,6 +73,8 @@ class Steered(EKSGLD):
 
     def follow(self, precision: float, temperature: float) -> None:
         """The loss is `temperature` times the NLL, so the prior is scaled likewise."""
+        if not 0 < precision * temperature < math.inf:
+            raise Diverged
         self.param_groups[0] |= {
             "temperature": temperature,
             "prior_std": (precision * temperature) ** -0.5,
@@ -101,6 +103,14 @@ class Steered(EKSGLD):
             found |= dict(zip(names, split(m, block.params), strict=True))
         return found
 
+    def quick_step(self) -> None:
+        """`step`, less the hooks and checks, which a small network would feel."""
+        with torch.no_grad():
+            if self._recorder.active:  # P must never see a NaN; the weights can be restored
+                self._check_gradients()
+            self._move(self._steps + 1)
+        self._steps += 1
+
     def restart(self, steps: int) -> None:
         for block in self._blocks:
             block.momentum = None
@@ -118,7 +128,7 @@ def step_size(
         h = min(h, cool * max(1.0, 0.1 / cool) ** min(max(2 - 2 * warm, 0), 1))
     return float(h * min(2 * warm, 1))
 
-# %% ../../nbs/posterior/steering.ipynb #2779811f
+# %% ../../nbs/posterior/steering.ipynb #bd54a112
 class Chain:
     """One chain of `fit`. Call `advance` once for each block."""
 
@@ -151,7 +161,7 @@ class Chain:
             update_every=block, refresh_every=block, max_width=MAX_WIDTH, seed=seed,
         )  # fmt: skip
         self.precision = draw_precision(self.weights, self.rng)
-        self.margin, self.stiffness, self.blocks = 1.0, 0.0, 0
+        self.margin, self.stiffness, self.blocks, self.moved = 1.0, 0.0, 0, False
         size = math.sqrt(sum(map(torch.numel, self.weights)))
         self.direction = {name: torch.randn_like(w) / size for name, w in named.items()}
 
@@ -161,13 +171,13 @@ class Chain:
         self.blocks += 1
         with suppress(Diverged):
             if self._run_block():
-                self.margin = min(1.0, 1.05 * self.margin)
+                self.margin, self.moved = min(1.0, 1.05 * self.margin), True
                 return True
         state, self.likelihood, self.precision = before
         self.model.load_state_dict(state)
         self.sampler.restart(self.blocks * self.block)
         self.sampler.param_groups[0]["lr"], self.margin = 0.0, self.margin / 2
-        if self.margin < 1e-6:
+        if self.margin < 1e-6 or (self.blocks > self.warm_up and not self.moved):
             raise Diverged(
                 "No step size is stable. Does the model give finite gradients on this data?"
             )
@@ -200,9 +210,8 @@ class Chain:
             w.grad = None
         f: Tensor = self.model(x)
         f.backward(self.likelihood.gradient(f.detach(), y) * (self.data.per_epoch / self.data.rows))
-        temperature = self.likelihood.temperature
-        self.sampler.follow(self.precision, temperature)
-        self.sampler.step()
+        self.sampler.follow(self.precision, self.likelihood.temperature)
+        self.sampler.quick_step()
         if resample:
             self.likelihood.resample(self.rng)
             self.precision = draw_precision(self.weights, self.rng)

@@ -136,7 +136,7 @@ def configure(
         whole("test_size", _or(test_size, task.test_size), most=task.test_size),
     )
 
-# %% ../../../nbs/studies/eksgld/config.ipynb #2ac6621f
+# %% ../../../nbs/studies/eksgld/config.ipynb #9f7e6063
 def step_factor(config: Config, k: int) -> float:
     """The share of `lr` that step `k` uses, counted from 0."""
     if config.variant == "released":
@@ -146,7 +146,8 @@ def step_factor(config: Config, k: int) -> float:
     steps, pace = config.epochs * config.steps_per_epoch, TASKS[config.dataset].pace
     kronecker, warm = config.method in ("ksgld", "eksgld"), is_warm(config.temperature)
     decay = cosine(k, steps) if kronecker and not warm else plateau(k, steps, 0.3 if warm else 0)
-    return warm_up(k, round((50 if kronecker else 200) * pace)) * decay
+    length = config.options.get("warm_up", 50 if kronecker else 200)
+    return warm_up(k, round(length * pace)) * decay
 
 
 def member_steps(config: Config) -> range:

@@ -22,7 +22,7 @@ from .evaluation import make_views, predict
 from .models import make_model
 from .recipes import make_optimizer
 
-# %% ../../../nbs/studies/eksgld/training.ipynb #06e9b6e4
+# %% ../../../nbs/studies/eksgld/training.ipynb #59c242db
 Tick = Callable[[float, str], None]
 
 
@@ -41,7 +41,7 @@ class Training:
             config.variant,
             num_data=config.train_size,
             seed=config.seed_for("noise"),
-            **config.options,
+            **{k: v for k, v in config.options.items() if k != "warm_up"},  # the schedule's
         )
         self.batches = Batches(
             data.train.first(config.train_size),

@@ -1,0 +1,74 @@
+"""The tuning, the UCI protocol and the step costs, and the results that are committed of them."""
+
+import pandas as pd
+import pytest
+from conftest import ROOT
+
+from ngld_nb.files import read_record
+from ngld_nb.studies import uci
+from ngld_nb.studies.eksgld import costs, tuning
+from ngld_nb.studies.eksgld.config import configure
+from ngld_nb.studies.eksgld.data import Data, digits
+
+
+@pytest.mark.parametrize("name", tuning.SEARCHES)
+def test_each_recipe_is_the_winner_of_its_search(name):
+    trials, search = pd.read_csv(ROOT / f"papers/eksgld/tuning/{name}.csv"), tuning.SEARCHES[name]
+    options = configure("cifar10", None, search.method, "corrected", temperature=search.temperature)
+    assert len(trials) == search.budget + (10 if search.rivals else 2)
+    for chosen in trials[trials.chosen].to_dict("records"):
+        assert chosen.keys() - options.options.keys() == {"seed", "accuracy", "nll", "chosen"}
+        assert {key: chosen[key] for key in options.options} == options.options
+    finalists = trials.groupby(list(options.options)).filter(lambda seeds: len(seeds) > 1)
+    means = finalists.groupby(["chosen", *options.options]).nll.mean()
+    assert len(means) > 1 and means.idxmin()[0]
+
+
+def test_a_search_never_sees_the_test_set_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        tuning, "load", lambda *_, **__: Data(digits().train.first(110), None, None)
+    )
+    monkeypatch.setitem(tuning.SEARCHES, "sgld", tuning.SEARCHES["sgld"]._replace(budget=3))
+    table = tuning.tune("SGLD", "digits", out=tmp_path)
+    assert table.seed.tolist() == [100] * 3 + [101] * 2 and table.chosen.sum() == 2
+    monkeypatch.setattr(tuning, "Training", None)
+    assert tuning.tune("sgld", "digits", out=tmp_path).equals(table)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a;y\n" + "1,5;2\n" * 30, "commas between"),
+        ("a\ty\n" + "1\t2\n" * 30, "commas between"),
+        ("1,2\n" * 30, "line of column names"),
+        (",a,y\n" + "0,1,2\n" * 30, "Column 1 of .* has no name"),
+        ("a,y\n" + "1,2\n" * 30 + "1,\n", "missing or infinite value in row 30"),
+        ("a,y\n" + "low,2\n" * 30, "Encode any text"),
+        ("a,y\n1,2\n", "at least 20"),
+        ("", "not a CSV file"),
+    ],
+)
+def test_a_doubtful_table_is_refused(text, message, tmp_path):
+    (tmp_path / "table.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        uci.run(tmp_path, out=tmp_path / "store")
+    assert not (tmp_path / "store").exists()
+
+
+def test_a_split_is_fitted_again_only_if_its_table_changed(tmp_path):
+    def seconds(last):
+        pd.DataFrame({"x": range(30), "y": [*range(29), last]}).to_csv(
+            tmp_path / "t.csv", index=False
+        )
+        return uci.run(tmp_path, splits=1, steps=100, chains=1, out=tmp_path).seconds[0]
+
+    assert seconds(29) == seconds(29.0) != seconds(30)
+
+
+def test_step_costs_are_stored_and_tabulated(tmp_path):
+    costs.measure_costs(["DigitNet"], rounds=3, out=tmp_path)
+    record = read_record(tmp_path / "step_costs.json")
+    ratios = sorted(row["ratio"] for row in record["results"]["digitnet"])
+    assert costs.cost_table(record).ratio["digitnet"] == pytest.approx(ratios[1], abs=0.006)
+    committed = costs.cost_table(read_record(ROOT / "papers/eksgld/step_costs.json"))
+    assert set(committed.index) == {"lenet4", "lenet5", "resnet18", "resnet18w16"}
