@@ -69,6 +69,24 @@ def test_the_end_of_a_cycle_is_a_posterior_sample(name):
 
 
 @pytest.mark.parametrize("kind", [KSGLD, EKSGLD])
+def test_the_noise_is_the_root_of_a_preconditioner_that_is_dense_on_both_sides(kind):
+    model = nn.Linear(2, 2).double()
+    options = dict(prior_std=math.inf, freeze_after=1, damping=0.01)
+    sampler = kind(model, 0.5, num_data=1, **options)
+    x, delta = torch.randn(2, 50, 2).double() @ torch.tensor([[1.0, 0.8], [0.0, 0.3]]).double()
+    (model(x) * delta).sum(1).mean().backward()
+    states = []
+    for _ in range(3001):  # after the first step there is no gradient: only noise
+        sampler.step()
+        model.zero_grad(set_to_none=False)
+        states.append(torch.column_stack([model.weight, model.bias]).detach().flatten())
+    fields = sampler.state_dict()["blocks"][0]["fields"]
+    U = torch.kron(fields["left"].contiguous(), fields["right"].contiguous())
+    z = torch.stack(states).diff(dim=0) @ U * (fields["curvature"].flatten() + 0.01).sqrt()
+    assert (z.T.cov() - torch.eye(6)).abs().max() < 5 * math.sqrt(2 / 3000)
+
+
+@pytest.mark.parametrize("kind", [KSGLD, EKSGLD])
 @pytest.mark.parametrize("rows", [10, 50, 100])
 def test_noise_correction_follows_each_batch(kind, rows):
     """The statistics come from full batches. One later step then has the variance 2hTP/N."""

@@ -1,5 +1,6 @@
 """`fit`, on problems whose answers are known, and on data as people have it."""
 
+import copy
 import math
 
 import numpy as np
@@ -80,17 +81,74 @@ def test_classification_of_a_raw_table(loader):
     assert scores["accuracy"] > 0.93 and scores["nll"] < 0.2
 
 
-def test_tokens_batchnorm_dropout_and_frozen_or_unused_layers():
+def test_tokens_batchnorm_and_dropout():
     def make():
-        embed = nn.Embedding(5, 4).requires_grad_(False)
-        embed.unused = nn.Linear(2, 2)
-        middle = nn.Flatten(), nn.BatchNorm1d(8), nn.Dropout(0.9)
-        return nn.Sequential(embed, *middle, mlp(8, 2))
+        return nn.Sequential(
+            nn.Embedding(5, 4), nn.Flatten(), nn.BatchNorm1d(8), nn.Dropout(0.9), mlp(8, 2)
+        )
 
     tokens = torch.randint(5, (200, 2))
     y = tokens[:, 0] % 2
-    post = fit(make, (tokens, y), chains=1, steps=600, progress=False)
+    post = fit(make, (tokens, y), chains=1, steps=400, progress=False)
     assert post.predict(tokens).report(y)["accuracy"] > 0.95
+    assert post.model[2].num_batches_tracked > 400
+
+
+@pytest.mark.parametrize("oddity", ["unused layer", "second name", "layer norm"])
+def test_odd_models_find_the_noise(oddity):
+    def make():
+        model = mlp()
+        if oddity == "unused layer":
+            model[0].spare = nn.Linear(200, 100)
+        elif oddity == "second name":
+            model[1].alias = model[2]
+        else:
+            model.insert(1, nn.LayerNorm(10))
+        return model
+
+    found = fit(make, (X, Y), **BRIEF | {"steps": 1000}).predict(X)
+    assert found.noise_std.mean().item() == pytest.approx(0.3, rel=4 / 400**0.5)
+
+
+def test_a_frozen_backbone_is_not_touched():
+    backbone = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5)).requires_grad_(False)
+    before = copy.deepcopy(backbone.state_dict())
+    fit(lambda: nn.Sequential(backbone, nn.Linear(5, 1)), (X, Y), **BRIEF)
+    torch.testing.assert_close(backbone.state_dict(), before, rtol=0, atol=0)
+    assert backbone[1].training
+
+
+def test_dropout_in_a_recurrent_layer_is_off():
+    class Recurrent(nn.GRU):
+        def forward(self, x):
+            return super().forward(x)[0][:, -1]
+
+    def samples(dropout):
+        post = fit(
+            lambda: Recurrent(1, 1, 2, batch_first=True, dropout=dropout),
+            (X[..., None], Y),
+            **BRIEF,
+        )
+        assert post.model.dropout == dropout
+        return post.predict(X[..., None]).samples
+
+    assert samples(0.5).equal(samples(0.0))
+
+
+def test_samples_span_the_whole_run():
+    few, every = (fit(line, (X, Y), **BRIEF, samples=n).predict(X).samples for n in (5, 8))
+    assert len(few) == 5 and few[[0, -1]].equal(every[[0, -1]])
+
+
+def test_whole_numbers_keep_their_digits_and_one_column_needs_no_axis():
+    y = (100 * X[:, 0]).long()
+    near, far = (
+        fit(lambda: nn.Linear(1, 1), (X[:, 0], y + shift), **BRIEF, standardise=False).predict(
+            X[:, 0]
+        )
+        for shift in (0, 1_700_000_000)
+    )
+    torch.testing.assert_close(far.mean - 1_700_000_000, near.mean, rtol=0, atol=0.01)
 
 
 def test_containers_and_column_order_do_not_matter():
@@ -146,6 +204,12 @@ def test_a_model_that_no_step_size_can_train():
         fit(make, (X, Y), **BRIEF)
 
 
+def with_a_random_constant():
+    model, constant = line(), torch.randn(())
+    model.register_forward_hook(lambda _, x, f: f + constant)
+    return model
+
+
 SHARED = line()
 CLASSES = {"likelihood": "categorical"}
 
@@ -155,6 +219,8 @@ CLASSES = {"likelihood": "categorical"}
     [
         (SHARED, (X, Y), {}, "function that returns a new"),
         (lambda: SHARED, (X, Y), {}, "same weights twice"),
+        (with_a_random_constant, (X, Y), {}, "persistent buffer"),
+        (lambda: mlp(3, 2).append(nn.Softmax(1)), (X, Y > 0), CLASSES, "drop its softmax"),
         (nn.ReLU, (X, Y), {}, "no trainable"),
         (line, X, {}, "must be a pair"),
         (line, DataLoader(X), {}, "must be a pair"),

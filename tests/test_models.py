@@ -73,7 +73,9 @@ def test_scalings_are_the_squared_per_example_gradients(case, inplace):
 
 
 def resnet():
-    model = torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [1] * 4, num_classes=10)
+    """The first two stages. The last two have factors of up to 4,608 rows, and take minutes."""
+    model = torchvision.models.resnet18()
+    model.layer3, model.layer4, model.fc = nn.Identity(), nn.Identity(), nn.Linear(128, 10)
     return nn.Sequential(nn.Conv2d(1, 3, 1), model)
 
 
@@ -99,17 +101,18 @@ class Transformer(nn.Module):
         return self.head(self.encoder(self.embed(x[:, 0]) + self.position(torch.arange(8))).mean(1))
 
 
-@pytest.mark.parametrize(("make", "steps"), [(resnet, 25), (depthwise, 150), (Transformer, 150)])
+@pytest.mark.parametrize(("make", "steps"), [(resnet, 60), (depthwise, 150), (Transformer, 150)])
 def test_the_defaults_train(make, steps):
-    """The 1,500 images stand for a training set of 50,000. Guessing would score 10%."""
+    """At temperature 1, on 1,500 images. Guessing would score 10%."""
     model = make()
-    sampler = EKSGLD(model, num_data=50_000)
+    sampler, post = EKSGLD(model, num_data=1500), Posterior(model)
+    post.attach(sampler, every=5, start=steps // 2)
     before = [p.clone() for p in model.parameters()]
     for batch in torch.randint(1500, (steps, 64)):
         sampler.zero_grad()
         F.cross_entropy(model(X[batch]), Y[batch]).backward()
         sampler.step()
-    assert (model(X[1500:]).argmax(1) == Y[1500:]).float().mean() > 0.7
+    assert post.predict(X[1500:]).report(Y[1500:])["accuracy"] > 0.7
     assert not any(a.equal(b) for a, b in zip(model.parameters(), before, strict=True))
     assert set(sampler.preconditioners().values()) == {"kronecker", "diagonal"}
 

@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from ngld_nb import Posterior
-from ngld_nb.optim import SGLD
+from ngld_nb.optim import SGLD, Cyclical
 from ngld_nb.posterior.predictions import GaussianPrediction
 
 X = torch.randn(30, 4, generator=torch.Generator().manual_seed(0))
@@ -121,6 +121,44 @@ def test_tied_weights_recurrent_layers_and_tokens():
     torch.testing.assert_close(found, sum(m(tokens).softmax(1) for m in members) / 2)
 
 
+def test_a_layer_with_two_names_keeps_its_own_weights():
+    layer = nn.Linear(4, 4)
+    model, weight = nn.Sequential(layer, nn.Tanh(), layer), layer.weight
+    post, expected = Posterior(model), model(X).softmax(1)
+    post.collect()
+    layer.reset_parameters()
+    torch.testing.assert_close(post.predict(X).probs, expected)
+    assert layer.weight is weight
+
+
+def test_a_model_that_squeezes_a_last_batch_of_one():
+    model = nn.Linear(4, 1)
+    model.register_forward_hook(lambda _, x, f: f.squeeze())
+    post = Posterior(model, "gaussian", noise_std=1)
+    post.collect()
+    torch.testing.assert_close(post.predict(X, batch_size=29).mean, model(X))
+
+
+def test_exploring_steps_are_not_collected():
+    model = nn.Linear(4, 3)
+    sampler, post = SGLD(model, 0.01, num_data=30), Posterior(model)
+    schedule = Cyclical(sampler, 8, explore=0.75)
+    post.attach(sampler, every=1)
+    for _ in range(16):
+        sampler.step()
+        schedule.step()
+    assert len(post) == 4
+
+
+def test_a_stride_is_part_of_the_architecture_and_dropout_is_not(tmp_path):
+    post = Posterior(nn.Sequential(nn.Conv1d(1, 1, 3), nn.Dropout()))
+    post.collect()
+    post.save(tmp_path / "post.pt")
+    assert len(Posterior.load(tmp_path / "post.pt", nn.Sequential(nn.Conv1d(1, 1, 3)))) == 1
+    with pytest.raises(ValueError, match=r"stride=\(2,\)"):
+        Posterior.load(tmp_path / "post.pt", nn.Sequential(nn.Conv1d(1, 1, 3, stride=2)))
+
+
 def test_a_frozen_backbone_is_stored_once(tmp_path):
     post = Posterior(nn.Sequential(nn.Linear(300, 300).requires_grad_(False), nn.Linear(300, 2)))
     for _ in range(10):
@@ -152,7 +190,8 @@ def test_a_folder_is_never_mixed_or_overwritten(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "other", [network(width=6), network(activation=nn.Tanh), network()[:-1], nn.Linear(4, 3)]
+    "other",
+    [network(width=6), network(activation=nn.Tanh), network().append(nn.Tanh()), nn.Linear(4, 3)],
 )
 def test_another_architecture_is_refused(other, tmp_path):
     post, _ = collected()
@@ -223,9 +262,9 @@ def test_attach_takes_any_optimiser():
     assert len(post) == 2 and post.diagnose(X).temperature is None
 
 
-def broken():
-    model = nn.Linear(4, 3)
-    model.bias.data[0] = math.nan
+def broken(name):
+    model = network()
+    model.state_dict()[name][0] = math.nan
     return model
 
 
@@ -238,7 +277,11 @@ def broken():
         (lambda: Posterior(network(), "gaussian").collect(), "needs noise_std"),
         (lambda: Posterior(network()).predict(X), "no samples"),
         (lambda: Posterior(network()).save("never.pt"), "no samples"),
-        (lambda: Posterior(broken()).collect(), "bias is NaN"),
+        (lambda: Posterior(broken("0.bias")).collect(), "bias is NaN"),
+        (lambda: Posterior(broken("1.running_var")).collect(), "running_var is NaN"),
+        (lambda: collected()[0].predict(DataLoader(X, 8, shuffle=True)), "shuffle=False"),
+        (lambda: collected()[0].predict(DataLoader(X, 8, drop_last=True)), "drop_last=False"),
+        (lambda: collected()[0].predict(TensorDataset(X, Y)), "in a DataLoader"),
         (lambda: Posterior(network()).attach(SGLD(network(), 1, num_data=1), every=1), "another"),
         (lambda: collected()[0].predict(X * math.nan), "missing or infinite"),
         (lambda: collected()[0].predict(X[:0]), "no rows"),

@@ -249,6 +249,6 @@ def test_format_1_still_opens(tmp_path, capsys):
     assert nll == pytest.approx(records[path.parent.name]["metrics"]["nll"])
     assert f"{nll:.3f}" in write_report(store.root).tables[2].markup
 
-    result = run("digits", variant="corrected", epochs=2, lr=0.1, out=store.root, **SMALL)
+    result = run("digits", variant="corrected", epochs=2, out=store.root, **SMALL)
     assert "Resuming after epoch 1." in capsys.readouterr().out
     assert result.record["status"] == "finished"

@@ -21,7 +21,7 @@ from ..preconditioners.kfac import KFAC
 from ..preconditioners.layers import Layer, join, kronecker_layers
 from ..preconditioners.recorder import Recorder, sampled_gradient, statistics
 
-# %% ../../nbs/optim/kronecker.ipynb #57011fdd
+# %% ../../nbs/optim/kronecker.ipynb #9b31fff7
 CONV_EXAMPLES = 32
 
 
@@ -39,7 +39,7 @@ class Curvature:
         blocks, rest = [], dict.fromkeys(params)
         for weight, layer in self.layers.items():
             if weight in rest:
-                members: list[Tensor] = [p for p in layer.parameters() if p in rest]
+                members: list[Tensor] = [p for p in layer.parameters(recurse=False) if p in rest]
                 blocks.append(
                     Block(members, group, self.kind(self.decay, self.damping, self.max_width))
                 )

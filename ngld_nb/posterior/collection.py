@@ -6,7 +6,7 @@
 __all__ = ['PathLike', 'MAX_DIAGNOSED', 'evaluating', 'checked_output', 'run_sample', 'checked_noise', 'snapshot', 'heat_of',
            'Collection', 'SavedCollection', 'class_prediction', 'log_odds', 'Posterior']
 
-# %% ../../nbs/posterior/collection.ipynb #07ce219c
+# %% ../../nbs/posterior/collection.ipynb #9846b440
 import os
 from collections import defaultdict
 from collections.abc import Iterator
@@ -24,20 +24,21 @@ from torch.utils.hooks import RemovableHandle
 from ..checks import choice, whole
 from ..optim.sampler import Sampler, SeededOptimizer
 from .diagnosis import Diagnosis, judge
-from .inputs import Units, as_rows, input_batches
+from .inputs import Units, as_rows, input_batches, refuse_disorder
 from .predictions import ClassPrediction, GaussianPrediction, entropy
 from ngld_nb.posterior.samples import (
     Folder,
     Header,
     Sample,
     architecture,
+    call_with,
     check_architecture,
     read_posterior,
     tensors_of,
     write_posterior,
 )
 
-# %% ../../nbs/posterior/collection.ipynb #bb35202c
+# %% ../../nbs/posterior/collection.ipynb #4f02b2fd
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
@@ -51,6 +52,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def checked_output(f: Any, rows: int, likelihood: str) -> Tensor:
+    if rows == 1 and isinstance(f, Tensor) and (not f.ndim or (f.ndim == 1 and len(f) > 1)):
+        f = f[None]  # the model ends in squeeze()
     if not isinstance(f, Tensor) or not f.ndim or len(f) != rows:
         raise ValueError("The model must return one tensor, with a row for each row of its input.")
     if likelihood == "categorical" and (f.ndim != 2 or f.shape[1] < 2):
@@ -60,18 +63,20 @@ def checked_output(f: Any, rows: int, likelihood: str) -> Tensor:
         )
     if not f.isfinite().all():
         raise ValueError("The model's output is NaN or infinite. Has the chain diverged?")
+    if likelihood == "categorical" and f.min() >= 0 and (f.sum(1) - 1).abs().max() < 1e-6:
+        raise ValueError(
+            "The model returns probabilities. It must return logits: drop its softmax."
+        )
     return f
 
 
 def run_sample(model: nn.Module, sample: Sample, x: Tensor, likelihood: str) -> Tensor:
     """The output for `x`, on the CPU and in float32 or better."""
-    live = dict(model.named_parameters()) | dict(model.named_buffers())
-    tensors = {name: tensor.to(live[name]) for name, tensor in sample["tensors"].items()}
-    f = torch.func.functional_call(model, tensors, (x.clone(),))  # a first layer may work in place
+    f = call_with(model, sample["tensors"], x.clone())  # a first layer may work in place
     f = checked_output(f, len(x), likelihood)
     return f.to("cpu", torch.promote_types(f.dtype, torch.float32))
 
-# %% ../../nbs/posterior/collection.ipynb #20def484
+# %% ../../nbs/posterior/collection.ipynb #bfef7b10
 PathLike = str | os.PathLike[str]
 
 
@@ -90,7 +95,9 @@ def snapshot(model: nn.Module, before: dict[str, Tensor]) -> dict[str, Tensor]:
     copies = {}
     for name, tensor in tensors_of(model).items():
         copy = tensor.detach().to("cpu", copy=True)
-        if tensor.requires_grad and not copy.isfinite().all():
+        if copy.isnan().any() or (
+            tensor.requires_grad and copy.isinf().any()
+        ):  # a mask may be infinite
             raise ValueError(f"{name} is NaN or infinite, so it was not collected. Lower lr.")
         same = not tensor.requires_grad and name in before and before[name].equal(copy)
         copies[name] = before[name] if same else copy
@@ -106,7 +113,7 @@ def heat_of(sampler: object) -> tuple[float, float] | None:
         targets = {0.0}
     return (sampler.kinetic_temperature(), targets.pop()) if len(targets) == 1 else None
 
-# %% ../../nbs/posterior/collection.ipynb #eae2471f
+# %% ../../nbs/posterior/collection.ipynb #673e5415
 class Collection:
     """Samples of one model, and how they come to be there."""
 
@@ -147,7 +154,8 @@ class Collection:
         """Collect after each `every`-th step past `start` and any burn-in, until `.remove()`.
 
         Steps are those of the sampler's whole life, so a resumed run keeps its rhythm. Those of
-        another library's optimiser are counted from now. The temperature is recorded too.
+        another library's optimiser are counted from now. The temperature is recorded too, and the
+        steps that `Cyclical` spends exploring are passed over.
         """
         every, chain = whole("every", every), whole("chain", chain, least=0)
         start, calls = (
@@ -161,7 +169,9 @@ class Collection:
 
         def after_step(*_: Any) -> None:
             step = sampler._steps if isinstance(sampler, SeededOptimizer) else next(calls)
-            if step > start and step % every == 0:
+            group = sampler.param_groups[0]
+            exploring = group.get("initial_temperature") and not group["temperature"]
+            if step > start and step % every == 0 and not exploring:
                 self._add(model, chain, None, heat_of(sampler))
 
         return sampler.register_step_post_hook(after_step)
@@ -250,7 +260,7 @@ def log_odds(logits: Tensor, classes: Tensor) -> Tensor:
     rest = logits.scatter(1, classes[:, None], -torch.inf)
     return logits.gather(1, classes[:, None])[:, 0] - rest.logsumexp(1)
 
-# %% ../../nbs/posterior/collection.ipynb #b216345d
+# %% ../../nbs/posterior/collection.ipynb #3246a935
 class Posterior(SavedCollection):
     """Samples of a model's weights, and the predictions that they make together.
 
@@ -264,6 +274,7 @@ class Posterior(SavedCollection):
 
     def predict(self, x: Any, batch_size: int = 1024) -> Any:
         """A `ClassPrediction` or `GaussianPrediction` for a tensor, array, table or DataLoader."""
+        refuse_disorder(x)
         with evaluating(self.model):
             if self.likelihood == "categorical":
                 parts = [class_prediction(self._outputs(b)) for b in self._batches(x, batch_size)]

@@ -40,7 +40,7 @@ class Diagnosis:
             f"Temperature {heat}.\n{self.verdict}"
         )
 
-# %% ../../nbs/posterior/diagnosis.ipynb #289194e5
+# %% ../../nbs/posterior/diagnosis.ipynb #bb9395c3
 def mixing_faults(rhat: Floats, ess: Floats) -> list[str]:
     longer = f"at least {max(2, math.ceil(MIN_ESS / ess.min()))} times as long"
     if rhat.max() > MAX_RHAT:
@@ -64,7 +64,7 @@ def heat_faults(measured: float, target: float) -> list[str]:
     if not measured <= target * HEAT_FACTOR:
         return [
             f"Too hot: the chains run at {ratio}, so they spread too widely. "
-            "Lower the step size, or use larger batches."
+            "Use larger batches, or in a loop of your own a lower lr."
         ]
     if measured < target / HEAT_FACTOR:
         return [
@@ -73,7 +73,7 @@ def heat_faults(measured: float, target: float) -> list[str]:
         ]
     return []
 
-# %% ../../nbs/posterior/diagnosis.ipynb #ddc496d6
+# %% ../../nbs/posterior/diagnosis.ipynb #95d50928
 def judge(draws: Floats, heat: tuple[float, float] | None = None) -> Diagnosis:
     """From `draws` `(chains, draws, predictions)`, and the measured and target temperatures."""
     measured, faults = (heat[0], heat_faults(*heat)) if heat else (None, [])
@@ -93,5 +93,8 @@ def judge(draws: Floats, heat: tuple[float, float] | None = None) -> Diagnosis:
         )
     if heat and heat[1] and not math.isclose(heat[1], 1):
         words.append(f"The target is a tempered posterior, at temperature {heat[1]:.3g}.")
-    figures = map(float, (rhat.max(), ess.min(), np.median(rhat), np.median(ess)))
-    return Diagnosis(not faults, " ".join(words), *figures, temperature=measured)
+    worst, medians = (
+        (float(rhat.max()), float(ess.min())),
+        (float(np.median(rhat)), float(np.median(ess))),
+    )
+    return Diagnosis(not faults, " ".join(words), *worst, *medians, measured)

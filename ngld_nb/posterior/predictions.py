@@ -64,10 +64,10 @@ def calibrated_ece(probs: Values, bins: int = 15) -> float:
     ]
     return float(np.mean(gaps))
 
-# %% ../../nbs/posterior/predictions.ipynb #26df7ad4
+# %% ../../nbs/posterior/predictions.ipynb #0fd70dd0
 def mixture_quantile(means: Tensor, stds: Tensor, p: float) -> Tensor:
     """The `p` quantile of an equal mixture of Gaussians, which lie along the first axis."""
-    own = means + stds * torch.special.ndtri(means.new_tensor(p))
+    own: Tensor = means + stds * torch.special.ndtri(means.new_tensor(p))
     low, high = own.amin(0), own.amax(0)
     for _ in range(30):
         middle = (low + high) / 2

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Likelihood', 'Vector', 'MAX_WIDTH', 'gauss_newton', 'power_iteration', 'power', 'Steered', 'step_size', 'Chain']
 
-# %% ../../nbs/posterior/steering.ipynb #e564e2a0
+# %% ../../nbs/posterior/steering.ipynb #c4c162b9
 import copy
 import math
 from collections.abc import Callable
@@ -18,10 +18,12 @@ from torch import Tensor, nn
 from ..optim import EKSGLD, Diverged
 from ..optim.sampler import Block
 from .likelihoods import Categorical, Gaussian, draw_precision
+from .samples import call_with
 from .training import Training
+from ..preconditioners.ekfac import DiagonalFisher
 from ..preconditioners.layers import join, split
 
-# %% ../../nbs/posterior/steering.ipynb #90719c49
+# %% ../../nbs/posterior/steering.ipynb #330ece3e
 Likelihood = Categorical | Gaussian
 Vector = dict[str, Tensor]  # shaped like the trainable parameters, by name
 
@@ -30,11 +32,11 @@ def gauss_newton(
     model: nn.Module, x: Tensor, likelihood: Likelihood, length: float
 ) -> Callable[[Vector], Vector]:
     """The product v ↦ JᵀHJv / n. The finite difference moves the weights by `length` · v."""
-    weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
+    weights: Vector = {name: w for name, w in model.named_parameters() if w.requires_grad}
 
     def output(at: Vector) -> Tensor:
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-        f: Tensor = torch.func.functional_call(model, (at, buffers), (x,))
+        f: Tensor = call_with(model, at | buffers, x)
         return f
 
     f = output(weights)
@@ -61,7 +63,7 @@ def power_iteration(
         v = {name: part / norm for name, part in v.items()}
     return norm, v
 
-# %% ../../nbs/posterior/steering.ipynb #044edcd6
+# %% ../../nbs/posterior/steering.ipynb #97f1b55e
 def power(block: Block, m: Tensor, exponent: float) -> Tensor:
     """The block's P, to the power `exponent`, times `m`."""
     P = block.preconditioner
@@ -90,6 +92,14 @@ class Steered(EKSGLD):
         ]
         for part in (self._curvature, *(block.preconditioner for block in blocks)):
             vars(part).update(damping=self.damping, decay=self.decay)
+        for (
+            block
+        ) in blocks:  # a squared gradient estimates T times the curvature; D is taken already
+            if (
+                isinstance(block.preconditioner, DiagonalFisher)
+                and block.params[0].grad is not None
+            ):
+                block.params[0].grad /= self.param_groups[0]["temperature"] ** 0.5
         super()._adapt(t, blocks, gradients)
         for block, whitened in moving:
             block.momentum = power(block, whitened, 0.5)
@@ -128,7 +138,10 @@ def step_size(
         h = min(h, cool * max(1.0, 0.1 / cool) ** min(max(2 - 2 * warm, 0), 1))
     return float(h * min(2 * warm, 1))
 
-# %% ../../nbs/posterior/steering.ipynb #bd54a112
+# %% ../../nbs/posterior/steering.ipynb #bf5bf61d
+MAX_WIDTH = 1024
+
+
 class Chain:
     """One chain of `fit`. Call `advance` once for each block."""
 
@@ -148,8 +161,6 @@ class Chain:
             block,
             warm_up,
         )
-        for module in model.modules():
-            module.training = isinstance(module, nn.modules.batchnorm._NormBase | nn.RNNBase)
         named = {name: w for name, w in model.named_parameters() if w.requires_grad}
         self.weights, self.batches, self.rng = (
             [*named.values()],
@@ -214,7 +225,8 @@ class Chain:
         self.sampler.quick_step()
         if resample:
             self.likelihood.resample(self.rng)
-            self.precision = draw_precision(self.weights, self.rng)
+            used = [w for w in self.weights if w.grad is not None]
+            self.precision = draw_precision(used, self.rng)
         return f.detach()
 
     def _measure(self, x: Tensor, damping: float) -> None:
@@ -229,6 +241,3 @@ class Chain:
         if not 0 < top < math.inf:
             raise Diverged
         self.stiffness, self.direction = max(top, 0.9 * self.stiffness + 0.1 * top), direction
-
-
-MAX_WIDTH = 1024

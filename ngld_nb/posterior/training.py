@@ -37,7 +37,7 @@ def as_labels(y: Tensor) -> Tensor:
         )
     return labels
 
-# %% ../../nbs/posterior/training.ipynb #bf7638c4
+# %% ../../nbs/posterior/training.ipynb #607b58f9
 class Training:
     """`rows` is N, `per_epoch` the number of batches, and `classes` the highest label plus 1."""
 
@@ -55,8 +55,11 @@ class Training:
         self.rows = self.per_epoch = self.classes = 0
         for x, y in pairs:
             self.rows, self.per_epoch = self.rows + len(x), self.per_epoch + 1
-            if standardise and x.ndim <= 2 and not takes_tokens(model):
-                x_scale.partial_fit(x.reshape(len(x), -1).cpu().double())
+            if x.ndim <= 2 and not takes_tokens(model):
+                table = x.reshape(len(x), -1).cpu().double()
+                x_scale.partial_fit(
+                    table if standardise else 0 * table
+                )  # zeros give units of 0 and 1
             if gaussian:
                 y_scale.partial_fit(y.reshape(len(y), -1).cpu().double())
             else:
@@ -68,7 +71,8 @@ class Training:
         if hasattr(x_scale, "mean_"):
             units.x_mean, units.x_std = torch.tensor(x_scale.mean_), torch.tensor(x_scale.scale_)
         if gaussian:
-            dtype = torch.promote_types(y.dtype, next(model.parameters()).dtype)
+            own = y.dtype if y.is_floating_point() else torch.float64  # of the predictions
+            dtype = torch.promote_types(own, next(model.parameters()).dtype)
             moments = y_scale.mean_, y_scale.scale_
             units.y_mean, units.y_std = (
                 torch.tensor(v, dtype=dtype).reshape(y.shape[1:]) for v in moments

@@ -27,7 +27,7 @@ from ..runs.settings import PathLike, Settings, listed
 from ..runs.store import Record, Store
 from ..runs.workers import completed
 
-# %% ../../nbs/studies/uci.ipynb #c1de8301
+# %% ../../nbs/studies/uci.ipynb #a951dac8
 def read_table(path: Path) -> pd.DataFrame:
     try:
         table = pd.read_csv(path, encoding="utf-8-sig")
@@ -35,7 +35,7 @@ def read_table(path: Path) -> pd.DataFrame:
         raise ValueError(f"{path} is not a CSV file in UTF-8: {error}") from None
     if table.shape[1] < 2 or not isinstance(table.index, pd.RangeIndex):
         raise ValueError(f"{path} needs commas between its columns, and a name for each of them.")
-    if pd.to_numeric(table.columns[:1], errors="coerce").notna().all():
+    if pd.to_numeric(table.columns.to_series()[:1], errors="coerce").notna().all():
         raise ValueError(f"{path} must begin with a line of column names, but begins with numbers.")
     if unnamed := [i + 1 for i, name in enumerate(table) if str(name).startswith("Unnamed: ")]:
         raise ValueError(f"Column {unnamed[0]} of {path} has no name. Name it, or remove it.")
@@ -85,7 +85,7 @@ def score_split(table: pd.DataFrame, config: dict[str, Any]) -> Record:
         "provenance": provenance(torch.device("cpu")),
     }
 
-# %% ../../nbs/studies/uci.ipynb #34ae627d
+# %% ../../nbs/studies/uci.ipynb #fdada081
 def run(
     folder: PathLike | None = None,
     tables: str | Sequence[str] | None = None,
@@ -101,7 +101,7 @@ def run(
         whole("splits", splits, most=1000),
     )
     found, store = find_tables(folder, tables), Store(Settings.read().path("out", out) / "uci")
-    plan = [
+    plan: list[dict[str, Any]] = [
         {"table": name, "split": split, **shared, "data": fingerprint(table.values.tolist())[:16]}
         for name, table in found.items()
         for split in range(splits)

@@ -36,7 +36,7 @@ TABLE_4: dict[str, dict[str, Any]] = {
 }
 METHODS = tuple(TABLE_4)
 
-# %% ../../../nbs/studies/eksgld/recipes.ipynb #fb3e80d5
+# %% ../../../nbs/studies/eksgld/recipes.ipynb #2a2acbbb
 _COLD = {"temperature": 0.01, "prior_std": 0.15}
 _KRONECKER = {
     "lr": 0.1,
@@ -47,11 +47,11 @@ _KRONECKER = {
 }
 CORRECTED: dict[str, dict[str, Any]] = {
     "sgd": {"lr": 0.029, "momentum": 0.938, "nesterov": True, "weight_decay": 2e-4},
-    "sgld": {"lr": 0.15} | _COLD,
+    "sgld": {"lr": 0.24} | _COLD,
     "psgld": _COLD | {"lr": 0.004, "decay": 0.95, "damping": 2.5e-6, "prior_std": 0.24},
     "asgld": {"lr": 0.1, "prior_std": 0.15},
     "ksgld": _KRONECKER | _COLD,
-    "eksgld": _KRONECKER | _COLD | {"lr": 0.16},
+    "eksgld": _KRONECKER | _COLD | {"prior_std": 0.18},
 }
 
 WARM = _KRONECKER | {"temperature": 1.0, "prior_std": 0.15, "damping": 0.04}

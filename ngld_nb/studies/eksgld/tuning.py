@@ -63,7 +63,7 @@ def descend(
                     break
     return [point for _, point in sorted(tried, key=lambda pair: pair[0])]
 
-# %% ../../../nbs/studies/eksgld/tuning.ipynb #69891552
+# %% ../../../nbs/studies/eksgld/tuning.ipynb #7894986f
 class Search(NamedTuple):
     method: str
     temperature: float | None
@@ -88,7 +88,7 @@ _WARM = {
     "trust_region": (0.03, 2),
     "friction": (0.2, 0.5),
 }
-_RIVALS = {"warm_up": 250}, {"prior_std": 0.18}
+_RIVALS: tuple[Point, ...] = {"warm_up": 250}, {"prior_std": 0.18}
 SEARCHES = {
     "eksgld": Search("eksgld", 0.01, _COLD, _SAMPLED, rivals=_RIVALS),
     "eksgld-warm": Search("eksgld", 1.0, _WARM, _SAMPLED),
@@ -98,7 +98,13 @@ SEARCHES = {
         {"lr": (0.06, 0.7), "weight_decay": (5e-4, 2.5), "friction": (0.1, 1.6)},
         {"nesterov": True},
     ),
-    "ksgld": Search("ksgld", 0.01, _COLD, _SAMPLED, budget=6),
+    "ksgld": Search(
+        "ksgld",
+        0.01,
+        {"lr": (0.1, 0.7), "damping": (0.03, 0.4), "prior_std": (0.18, 1.4)},
+        _SAMPLED | {"momentum": 0.8, "trust_region": 0.03},
+        budget=6,
+    ),
     "psgld": Search(
         "psgld",
         0.01,
