@@ -36,7 +36,7 @@ TABLE_4: dict[str, dict[str, Any]] = {
 }
 METHODS = tuple(TABLE_4)
 
-# %% ../../../nbs/studies/eksgld/recipes.ipynb #2a2acbbb
+# %% ../../../nbs/studies/eksgld/recipes.ipynb #4202e123
 _COLD = {"temperature": 0.01, "prior_std": 0.15}
 _KRONECKER = {
     "lr": 0.1,
@@ -49,7 +49,7 @@ CORRECTED: dict[str, dict[str, Any]] = {
     "sgd": {"lr": 0.029, "momentum": 0.938, "nesterov": True, "weight_decay": 2e-4},
     "sgld": {"lr": 0.24} | _COLD,
     "psgld": _COLD | {"lr": 0.004, "decay": 0.95, "damping": 2.5e-6, "prior_std": 0.24},
-    "asgld": {"lr": 0.1, "prior_std": 0.15},
+    "asgld": {"lr": 0.16, "prior_std": 0.15, "noise_scale": 1.0},
     "ksgld": _KRONECKER | _COLD,
     "eksgld": _KRONECKER | _COLD | {"prior_std": 0.18},
 }
