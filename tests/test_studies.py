@@ -16,11 +16,11 @@ def test_each_recipe_is_the_winner_of_its_search(name):
     trials, search = pd.read_csv(ROOT / f"papers/eksgld/tuning/{name}.csv"), tuning.SEARCHES[name]
     options = configure("cifar10", None, search.method, "corrected", temperature=search.temperature)
     assert len(trials) == search.budget + (10 if search.rivals else 2)
-    for chosen in trials[trials.chosen].to_dict("records"):
-        assert chosen.keys() - options.options.keys() == {"seed", "accuracy", "nll", "chosen"}
-        assert {key: chosen[key] for key in options.options} == options.options
-    finalists = trials.groupby(list(options.options)).filter(lambda seeds: len(seeds) > 1)
-    means = finalists.groupby(["chosen", *options.options]).nll.mean()
+    settings = [*trials.columns.difference(["seed", "accuracy", "nll", "chosen"])]
+    for _, chosen in trials.loc[trials.chosen, settings].iterrows():
+        assert chosen.dropna().to_dict() == options.options
+    means = trials.groupby(["chosen", *settings], dropna=False).nll.agg(["mean", "size"])
+    means = means["mean"][means["size"] > 1]  # the finalists
     assert len(means) > 1 and means.idxmin()[0]
 
 

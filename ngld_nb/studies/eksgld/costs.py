@@ -34,7 +34,7 @@ def timetable(sampler: EKSGLD) -> list[str]:
     ]
     return ["refresh", *updates[1:]]
 
-# %% ../../../nbs/studies/eksgld/costs.ipynb #e5e83ee3
+# %% ../../../nbs/studies/eksgld/costs.ipynb #86613690
 SHAPES = {"lenet4": (1, 28, 28), "digitnet": (1, 8, 8)}
 
 
@@ -51,7 +51,7 @@ def step_costs(name: str, rounds: int) -> list[dict[str, float]]:
     """For each round, the seconds of each kind of step, and the amortised `ratio` to SGD."""
     ours, theirs = make_model(name), make_model(name)
     for model in (ours, theirs):
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
     sampler = make_optimizer("eksgld", ours, "corrected", num_data=50_000)
     sgd, shape = make_optimizer("sgd", theirs, num_data=50_000), SHAPES.get(name, (3, 32, 32))
     assert isinstance(sampler, EKSGLD)

@@ -36,7 +36,7 @@ TABLE_4: dict[str, dict[str, Any]] = {
 }
 METHODS = tuple(TABLE_4)
 
-# %% ../../../nbs/studies/eksgld/recipes.ipynb #4202e123
+# %% ../../../nbs/studies/eksgld/recipes.ipynb #05a62a20
 _COLD = {"temperature": 0.01, "prior_std": 0.15}
 _KRONECKER = {
     "lr": 0.1,
@@ -50,7 +50,7 @@ CORRECTED: dict[str, dict[str, Any]] = {
     "sgld": {"lr": 0.24} | _COLD,
     "psgld": _COLD | {"lr": 0.004, "decay": 0.95, "damping": 2.5e-6, "prior_std": 0.24},
     "asgld": {"lr": 0.16, "prior_std": 0.15, "noise_scale": 1.0},
-    "ksgld": _KRONECKER | _COLD,
+    "ksgld": _KRONECKER | _COLD | {"prior_std": 0.18, "lr": 0.049},
     "eksgld": _KRONECKER | _COLD | {"prior_std": 0.18},
 }
 
