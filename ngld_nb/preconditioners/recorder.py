@@ -100,7 +100,7 @@ def core_of(model: nn.Module) -> nn.Module | None:
         (child for child in model.children() if set(child.parameters()) == everything), None
     )
 
-# %% ../../nbs/preconditioners/recorder.ipynb #4012b924
+# %% ../../nbs/preconditioners/recorder.ipynb #43f30175
 class Recorder:
     """Keeps (input, output gradient) for each use of `layers` while `active`, until cleared."""
 
@@ -112,8 +112,7 @@ class Recorder:
     ) -> None:
         self.model, self.layers, self.active = model, list(layers), True
         self.draw = draw  # gives the gradient at the model's output, for a sampled Fisher
-        self.counting = False  # whether to count the rows even while not active
-        self._hooked = False
+        self.counting = self._hooked = False  # counting: note the rows even while not active
         self.clear()
 
     def __getstate__(self) -> dict[str, Any]:

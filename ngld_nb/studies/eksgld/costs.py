@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['SHAPES', 'timetable', 'timed_step', 'step_costs', 'checked_models', 'measure_costs', 'cost_table']
 
-# %% ../../../nbs/studies/eksgld/costs.ipynb #262c9446
+# %% ../../../nbs/studies/eksgld/costs.ipynb #d40db572
 import statistics
 import time
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
