@@ -128,12 +128,12 @@ class Steered(EKSGLD):
         self._steps = steps
         self._listen(done=steps)
 
-# %% ../../nbs/posterior/steering.ipynb #96070bfb
+# %% ../../nbs/posterior/steering.ipynb #1d4416a9
 def step_size(
     stiffness: float, margin: float, friction: float, per_epoch: int, warm: float
 ) -> float:
     """h, once the share `warm` of the warm-up is done."""
-    h = margin / (2 * friction * stiffness)
+    h = margin / (2 * friction * max(stiffness, 3 if warm > 0.5 else 0))
     if per_epoch > 1:
         cool = 1 / (per_epoch - 1)
         h = min(h, cool * max(1.0, 0.1 / cool) ** min(max(2 - 2 * warm, 0), 1))
