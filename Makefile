@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run test install lab export lint docs report
+.PHONY: run test install lab export lint docs report papers
 
 run: install  ## train the quick preset and write results/report.html
 	"$(BIN)/ngld-nb" reproduce --preset quick --out results
@@ -50,5 +50,10 @@ docs: install  ## the site, in _docs/
 	@command -v quarto >/dev/null || { echo "make docs needs Quarto: https://quarto.org"; exit 1; }
 	"$(BIN)/nbdev-docs"
 
-report: install  ## the tables and figures in papers/, from its committed results
-	"$(BIN)/ngld-nb" report --study eksgld --out papers/eksgld/results --to papers/eksgld
+PAPER = --study $$study --out papers/$$study/results --to papers/$$study
+
+report: install  ## the tables, figures and verdicts in papers/, from its committed results
+	for study in eksgld bnn; do "$(BIN)/ngld-nb" report $(PAPER) || exit; done
+
+papers: install  ## run whatever papers/ lacks of the cpu preset, then report; takes FLAGS
+	for study in bnn eksgld; do "$(BIN)/ngld-nb" reproduce --preset cpu $(PAPER) $(FLAGS) || exit; done

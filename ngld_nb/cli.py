@@ -5,21 +5,25 @@
 # %% auto #0
 __all__ = ['PAGE', 'main']
 
-# %% ../nbs/cli.ipynb #64ce44b1
+# %% ../nbs/cli.ipynb #ca112c09
 import argparse
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import papermill
+from filelock import FileLock
+from joblib import cpu_count
 from nbconvert import HTMLExporter
 
 from . import __version__
 from .checks import choice
 from .files import atomic
 from .runs.settings import ASSETS, STUDIES, Settings
+from .runs.store import Store
+from .studies.presets import status, status_text
 
-# %% ../nbs/cli.ipynb #acdd67cc
+# %% ../nbs/cli.ipynb #14ce031b
 PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -49,17 +53,14 @@ def _report(store: Path, studies: Sequence[str], to: str | None, note: str) -> P
     exporter = HTMLExporter(
         template_name="basic", exclude_input=True, exclude_output_prompt=True, exclude_raw=True
     )
-    with ThreadPoolExecutor() as kernels:
-        notebooks = list(
-            kernels.map(lambda s: _execute(f"report_{s}", store, to=to, note=note), studies)
-        )
-    with atomic(store / "report.html") as file:
-        file.write(
-            (PAGE + "<hr>".join(exporter.from_filename(str(nb))[0] for nb in notebooks)).encode()
-        )
+    with FileLock(store / ".report.lock"), ThreadPoolExecutor() as kernels:
+        notebooks = kernels.map(lambda s: _execute(f"report_{s}", store, to=to, note=note), studies)
+        parts = [exporter.from_filename(str(notebook))[0] for notebook in notebooks]
+        with atomic(store / "report.html") as file:
+            file.write((PAGE + "<hr>".join(parts)).encode())
     return store / "report.html"
 
-# %% ../nbs/cli.ipynb #0d4fa451
+# %% ../nbs/cli.ipynb #d8b04248
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ngld-nb", description="Reproduce two studies.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -74,39 +75,51 @@ def _parser() -> argparse.ArgumentParser:
         "--device", default="auto", help="auto (the default), cpu, cuda or cuda:N"
     )
     reproduce.add_argument("--data", help="the data root (default: NGLD_DATA, else the settings')")
+    reproduce.add_argument("--scheduler", help="a Dask address (default: this machine's cores)")
+    reproduce.add_argument(
+        "--dry-run", action="store_true", help="list what is done and left, with a time estimate"
+    )
     report = commands.add_parser(
         "report", allow_abbrev=False, help="write the report of the results that exist"
     )
-    report.add_argument("--to", help="the folder for tables and figures (default: OUT/STUDY)")
     for command in (reproduce, report):
+        command.add_argument("--to", help="the folder for tables and figures (default: OUT/STUDY)")
         command.add_argument("--study", help="eksgld or bnn (default: both)")
         command.add_argument("--out", help="the result store (default: the settings')")
         command.add_argument("--settings", help="a settings.ini to use in place of the project's")
     return parser
 
+# %% ../nbs/cli.ipynb #32a0a41b
+def _reproduce(args: argparse.Namespace, settings: Settings, store: Path) -> None:
+    studies, (description, _) = (
+        settings.studies(args.preset, args.study),
+        settings.preset(args.preset),
+    )
+    if args.dry_run:
+        print(status_text(status(settings, args.preset, args.study, Store(store)), cpu_count()))
+        return
+    passed = ("preset", "study", "device", "scheduler", "data", "settings")
+    try:
+        _execute("run_all", store, **{name: getattr(args, name) for name in passed})
+    except papermill.PapermillExecutionError as error:
+        if error.ename == "Failed":
+            note = f"{description} Some runs failed, and are missing from this report."
+            print(f"Wrote {_report(store, studies, args.to, note)}", flush=True)
+        raise
+    print(f"Wrote {_report(store, studies, args.to, description)}")
 
-def _dispatch(args: argparse.Namespace) -> Path:
+
+def _dispatch(args: argparse.Namespace) -> None:
     settings = Settings.read(args.settings)
     store = settings.path("out", args.out)
-    if args.command == "report":
-        if not store.is_dir():
-            raise ValueError(f"There is no result store at {store}. Check --out.")
-        if args.to and not args.study:
-            raise ValueError("--to needs --study: each study has its own tables and figures.")
-        studies = [choice("study", args.study, STUDIES)] if args.study else STUDIES
-        return _report(store, studies, args.to, note="")
-    studies = settings.studies(args.preset, args.study)
-    description, _ = settings.preset(args.preset)
-    _execute(
-        "run_all",
-        store,
-        preset=args.preset,
-        study=args.study,
-        device=args.device,
-        data=args.data,
-        settings=args.settings,
-    )
-    return _report(store, studies, None, description)
+    if args.to and not args.study:
+        raise ValueError("--to needs --study: each study has its own tables and figures.")
+    if args.command == "reproduce":
+        return _reproduce(args, settings, store)
+    if not store.is_dir():
+        raise ValueError(f"There is no result store at {store}. Check --out.")
+    studies = [choice("study", args.study, STUDIES)] if args.study else STUDIES
+    print(f"Wrote {_report(store, studies, args.to, note='')}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -114,7 +127,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     args = parser.parse_args(argv)
     try:
-        print(f"Wrote {_dispatch(args)}")
+        _dispatch(args)
     except papermill.PapermillExecutionError as error:
         parser.exit(1, f"ngld-nb: {error.ename}: {error.evalue}\n")
     except (OSError, ValueError) as error:

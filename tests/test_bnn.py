@@ -13,7 +13,7 @@ from ngld_nb import metrics
 from ngld_nb.runs.machine import repeatable
 from ngld_nb.runs.settings import Settings
 from ngld_nb.runs.store import Store
-from ngld_nb.studies.bnn import run, run_figure, runner, sweep, write_report
+from ngld_nb.studies.bnn import run, run_figure, runner, sweep, sweeps, write_report
 from ngld_nb.studies.bnn.cells import view
 from ngld_nb.studies.bnn.config import METHODS, configure, expand
 from ngld_nb.studies.bnn.curves import curves_figure
@@ -184,7 +184,7 @@ def test_a_grid_key_that_no_method_has_is_refused():
 
 
 def test_the_presets():
-    quick, paper = (runner.plan(Settings.read(), preset) for preset in ("quick", "paper"))
+    quick, paper = (sweeps.plan(Settings.read(), preset) for preset in ("quick", "paper"))
     assert {config.method for config in quick} == set(METHODS)
     assert sum(paper.values()) == 4 * ((201 + 130) * 1000 + 1)
     assert not any(config.cuts() for config in paper)

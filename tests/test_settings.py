@@ -5,7 +5,7 @@ from conftest import ROOT
 
 from ngld_nb.runs.settings import Settings
 from ngld_nb.studies.eksgld.config import configure
-from ngld_nb.studies.eksgld.runner import plan
+from ngld_nb.studies.eksgld.sweeps import plan
 
 CLEAN = "[paths]\nout = 100% mine\n[mine.runs]\ndataset = digits\nmethod = sgd, sgld\nlr = 0.01\n"
 AS_SAVED = {

@@ -23,7 +23,7 @@ def say(line: str) -> None:
             wipe = "\r\x1b[K" if os.isatty(terminal) else ""  # papermill's own bar is on this line
             os.write(terminal, f"{wipe}{line}\n".encode())
 
-# %% ../../nbs/runs/progress.ipynb #b0beead0
+# %% ../../nbs/runs/progress.ipynb #2a163a55
 class Progress:
     """Counts work towards `total`, of which `done` was finished earlier."""
 
@@ -40,5 +40,6 @@ class Progress:
             return
         self.shown = elapsed
         left = elapsed * max(self.total - self.done, 0) / max(self.done - self.initial, 1e-9)
-        times = f"{tqdm.format_interval(elapsed)} elapsed, {tqdm.format_interval(left)} left"
-        say(f"{self.done / self.total:4.0%} [{times}] {note}")
+        rest = tqdm.format_interval(left) if self.done > self.initial else "?"
+        times = f"{tqdm.format_interval(elapsed)} elapsed, {rest} left"
+        say(f"{self.done / max(self.total, 1e-9):4.0%} [{times}] {note}")

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Record', 'Store']
 
-# %% ../../nbs/runs/store.ipynb #ba211bc8
+# %% ../../nbs/runs/store.ipynb #afc0e719
 import hashlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,7 +47,7 @@ def _summary(records: dict[str, Record]) -> pd.DataFrame:
     columns = dict.fromkeys(key for row in sorted(rows, key=len, reverse=True) for key in row)
     return pd.DataFrame(rows, columns=list(columns), dtype=object)
 
-# %% ../../nbs/runs/store.ipynb #9ea69d38
+# %% ../../nbs/runs/store.ipynb #744e0c29
 @dataclass(frozen=True)
 class Store:
     """The results under `root`."""
@@ -55,20 +55,31 @@ class Store:
     root: Path
 
     @contextmanager
-    def claim(self, run: str) -> Iterator[Path]:
-        """A run's folder, held against other processes. A killed process lets go at once."""
+    def claim_if_free(self, run: str, timeout: float = 0) -> Iterator[Path | None]:
+        """A run's folder, held against other processes, or `None` if one of them holds it."""
         folder = self.root / run
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock")
+        lock = FileLock(folder / ".lock")  # a process that is killed lets go at once
+        with suppress(Timeout):
+            lock.acquire(timeout=timeout)
         try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            say(f"Another process is running {run}; waiting for it.")
-            lock.acquire()
-        try:
-            yield folder
+            yield folder if lock.is_locked else None
         finally:
             lock.release()
+
+    @contextmanager
+    def claim(self, run: str) -> Iterator[Path]:
+        """A run's folder, as soon as no other process holds it."""
+        for timeout in (1, -1):  # a second, then without end
+            with self.claim_if_free(run, timeout) as folder:
+                if folder:
+                    yield folder
+                    return
+            say(f"Another process is running {run}; waiting for it.")
+
+    def read(self, run: str) -> Record:
+        """The record of a run that is known to be finished."""
+        return read_record(self.root / run / "result.json")
 
     def save(
         self, run: str, record: Record, arrays: Mapping[str, Mapping[str, NDArray[Any]]]
@@ -86,9 +97,11 @@ class Store:
         folder = self.root / run
         if not (folder / "result.json").exists():
             return None
-        record = read_record(folder / "result.json")
+        record = self.read(run)
         for name, digest in record["files"].items() if arrays else ():
             if not (folder / name).is_file():
+                if (self.root / "records-only").exists():
+                    continue
                 raise Damaged(f"{folder / name} is missing.")
             if _sha256(folder / name) != digest:
                 raise Damaged(f"{folder / name} is damaged: it does not match its checksum.")

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['REVISION', 'read_table', 'find_tables', 'score_split', 'run', 'summary']
 
-# %% ../../nbs/studies/uci.ipynb #22309665
+# %% ../../nbs/studies/uci.ipynb #ca0c3d22
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from ..runs.machine import provenance
 from ..runs.progress import Progress
 from ..runs.settings import PathLike, Settings, listed
 from ..runs.store import Record, Store
-from ..runs.workers import completed
+from ..runs.workers import Job, open_workers
 
 # %% ../../nbs/studies/uci.ipynb #a951dac8
 def read_table(path: Path) -> pd.DataFrame:
@@ -85,7 +86,7 @@ def score_split(table: pd.DataFrame, config: dict[str, Any]) -> Record:
         "provenance": provenance(torch.device("cpu")),
     }
 
-# %% ../../nbs/studies/uci.ipynb #fdada081
+# %% ../../nbs/studies/uci.ipynb #749c91f4
 def run(
     folder: PathLike | None = None,
     tables: str | Sequence[str] | None = None,
@@ -111,12 +112,17 @@ def run(
         return f"{config['table']}-split{config['split']}-{fingerprint([REVISION, config])[:10]}"
 
     missing = [config for config in plan if not store.find(name_of(config), config, announce=True)]
-    progress, tasks = Progress(len(missing)), ((found[c["table"]], c) for c in missing)
-    for (_, config), record in completed(score_split, tasks, len(missing)):
+    progress = Progress(len(missing))
+
+    def job(config: dict[str, Any]) -> Job:
+        record = yield partial(score_split, found[config["table"]], config)
         with store.claim(name_of(config)):
             store.save(name_of(config), record, {})
         progress.advance(1, f"{config['table']}, split {config['split']}", pause=0)
-    store.summarise()
+
+    with open_workers(None, len(missing)) as workers:
+        workers.run((name_of(config), job(config)) for config in missing)
+        store.summarise()
     records = [store.find(name_of(config), config) for config in plan]
     return pd.DataFrame([r["config"] | r["metrics"] for r in records if r])
 

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['run', 'sweep', 'run_figure', 'write_report']
 
-# %% ../../../nbs/studies/bnn/index.ipynb #77c67a4d
+# %% ../../../nbs/studies/bnn/index.ipynb #4780db3c
 from .figures import run_figure  # noqa: F401
 from .report import write_report  # noqa: F401
-from .runner import run, sweep  # noqa: F401
+from .runner import run  # noqa: F401
+from .sweeps import sweep  # noqa: F401
 
 # %% ../../../nbs/studies/bnn/index.ipynb #8a8e4d6f
 _all_ = ["run", "sweep", "run_figure", "write_report"]

@@ -6,9 +6,7 @@
 __all__ = ['draw_coverage', 'coverage_figure', 'draw_problem', 'problems_figure', 'draw_map', 'map_figure', 'all_maps_figure',
            'ksd_coverage_figure', 'run_figure']
 
-# %% ../../../nbs/studies/bnn/figures.ipynb #e673e37f
-from typing import Any
-
+# %% ../../../nbs/studies/bnn/figures.ipynb #ac1d6996
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -16,10 +14,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ...checks import choice
-from ...metrics.discrepancy import mds
 from ...plots import LOOKS, STYLE, TARGET, new_figure
 from ...runs.store import Record
-from .cells import View, series_label
+from .cells import View, placed, series_label
 from .config import step_grid
 from .curves import not_run, on_scale, series_style, titled
 from .inference import TARGETS
@@ -76,7 +73,7 @@ def problems_figure() -> Figure:
         draw_problem(ax, training_set(name, 0)).set_title(f"{problem.label}: {problem.formula}")
     return fig
 
-# %% ../../../nbs/studies/bnn/figures.ipynb #4c7371ef
+# %% ../../../nbs/studies/bnn/figures.ipynb #94477ff5
 def _scatter(ax: Axes, view: View, cells: pd.DataFrame, x: str, y: str) -> Axes:
     why, cells = "not compared" if len(cells) else "not run", cells.dropna(subset=[x, y])
     for _, series in cells.groupby("series", sort=False):
@@ -99,15 +96,9 @@ def _scatter(ax: Axes, view: View, cells: pd.DataFrame, x: str, y: str) -> Axes:
 
 def draw_map(ax: Axes, view: View, space: str) -> Axes:
     """Classical MDS of the MMD between the view's cells, in "weights" or "functions" space."""
-    cells = view.cells.assign(x=np.nan, y=np.nan)
-    stored: Any = view.comparison[space] if view.comparison else {"runs": []}
-    matrix = pd.DataFrame(stored.get("mmd"), stored["runs"], stored["runs"])
-    runs = cells.compared[cells.compared.isin(stored["runs"])]
-    if len(runs) > 2:
-        typical = matrix.loc[runs, runs].median().to_numpy()
-        near = runs[typical <= 20 * np.median(typical)]
-        cells.loc[near.index, ["x", "y"]] = mds(matrix.loc[near, near].to_numpy())
-        if far := len(runs) - len(near):
+    cells = placed(view, space)
+    if cells.x.notna().any():
+        if far := cells.far.sum():
             ax.text(0.99, 0.01, f"off the map: {far}", ha="right", size=8, transform=ax.transAxes)
         ax.set(xlabel="First MDS axis", ylabel="Second MDS axis")
         ax.set_aspect("equal", adjustable="datalim")

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['make_model', 'make_optimizer', 'run', 'sweep', 'run_figure', 'run_table', 'write_report']
 
-# %% ../../../nbs/studies/eksgld/index.ipynb #5aa0fad0
+# %% ../../../nbs/studies/eksgld/index.ipynb #50f0a2fd
 from .figures import run_figure  # noqa: F401
 from .models import make_model  # noqa: F401
 from .recipes import make_optimizer  # noqa: F401
 from .report import run_table, write_report  # noqa: F401
-from .runner import run, sweep  # noqa: F401
+from .runner import run  # noqa: F401
+from .sweeps import sweep  # noqa: F401
 
 # %% ../../../nbs/studies/eksgld/index.ipynb #818b4744
 _all_ = ["make_model", "make_optimizer", "run", "sweep", "run_figure", "run_table", "write_report"]

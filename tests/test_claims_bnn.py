@@ -1,0 +1,115 @@
+"""Every criterion of the benchmark comes out both ways, on made-up results."""
+
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+from scipy.spatial.distance import cdist
+
+from ngld_nb.studies.bnn.claims import claims_table
+from ngld_nb.studies.bnn.config import REVISION, expand, step_grid
+from ngld_nb.studies.bnn.inference import LENGTHSCALES
+from ngld_nb.studies.bnn.problems import PROBLEMS
+
+KSD = {"swag": 1, "ensemble": 10, "sgld-svrg": 100, "sghmc-svrg": 100, "psgld": 100}
+
+
+def position(c):
+    grid = step_grid(c.problem, c.method)
+    return grid.index(c.step_size) if grid else 0
+
+
+def as_the_slides_say(c, rng):
+    """One training set's PICP, Q² and KSD."""
+    k, steady = position(c), c.method in KSD
+    picp = 0.3 + 0.06 * k + rng.uniform(-0.1, 0.1) - 0.1 * bool(c.cycle)
+    picp = {"swag": 0.1, "la-kfac": 0.99, "dropout": picp - 0.1}.get(c.method, picp)
+    if c.minibatches and k >= 7 or c.method == "ensemble" and k == 7:
+        picp = 0.95 if k == 7 and c.method != "psgld" else 0.99
+    q2 = -5 if (c.method, k) == ("sgld-cv", 9) else 0.99
+    return picp, q2, KSD.get(c.method, 1000) * np.exp(rng.normal(0, 0.05 if steady else 0.5))
+
+
+def the_opposite(c, rng):
+    picp = {"swag": 0.5, "dropout": 0.95}.get(c.method, 0.7 if c.cycle else 0.6)
+    ksd = 1e4 if c.method == "swag" else 1e3 * (1 - picp)
+    return picp, 0.9, ksd * np.exp(rng.normal(0, 0.1))
+
+
+def points(configs, space, agree, rng):
+    """Where each configuration lies; HMC is at the origin."""
+    found = []
+    for c in configs:
+        k = position(c)
+        if space == "weights" and agree:
+            x = [1 + k, 0.1 * len(c.method)]
+        elif agree:
+            x = rng.uniform(2, 9, 2) / (100 if c.method == "ensemble" else 1)
+        else:  # the same jumble in both spaces, and another for each problem
+            x = np.random.default_rng(int(c.name[-8:], 16)).uniform(2, 9, 2)
+            x /= 100 if c.method == "psgld" else 1
+        found.append([0, 0] if c.method == "hmc" else x)
+    return found
+
+
+def entry(picp, q2, ksd):
+    bits = np.packbits(np.arange(200) < round(200 * picp)).tobytes().hex()
+    scores = {"q2": q2, "inside": bits}
+    return {"diverged": False, "latent": scores, "ksd": [ksd] * len(LENGTHSCALES)}
+
+
+def world(fit, sets=12, **grid):
+    rng, agree, records = np.random.default_rng(0), fit is as_the_slides_say, {}
+    for problem in PROBLEMS:
+        plan = expand({"problem": problem, "datasets": sets if problem == "af1" else 1} | grid)
+        for c, count in plan.items():
+            records[c.name] = {"study": "bnn", "revision": REVISION, "config": asdict(c)} | {
+                "cuts": c.cuts(),
+                "metrics": {"diverged": 0},
+                "sets": {str(j): entry(*fit(c, rng)) for j in range(count)},
+            }
+        records[problem] = {"study": "bnn-comparison", "lengthscale": 1.0}
+        records[problem]["config"] = {"problem": problem, "minibatches": "fresh"}
+        for space in ("weights", "functions"):
+            configs = [c for c in plan if (space, c.method) != ("weights", "dropout")]
+            x = points(configs, space, agree, rng)
+            records[problem][space] = {"runs": [c.name for c in configs], "mmd": cdist(x, x)}
+    weight = {"truth": 0.25, "plain": [0.5, 0.55, 0.6] if agree else [0.25, 0.25, 0.3]}
+    head = {"study": "ksd", "revision": 1, "config": {"seed": 0}}
+    return records | {"ksd": head | {"weight": weight}}
+
+
+def verdicts(records):
+    table = claims_table(records)
+    frozen = table.claim.str.contains("frozen")
+    assert set(table.verdict[frozen]) == {"not run"}
+    return {int(row.claim.split(".")[0]): row.verdict for row in table[~frozen].itertuples()}
+
+
+@pytest.mark.parametrize(
+    ("fit", "verdict"), [(as_the_slides_say, "confirmed"), (the_opposite, "contradicted")]
+)
+def test_all_sixteen_come_out_both_ways(fit, verdict):
+    assert verdicts(world(fit)) == dict.fromkeys(range(1, 17), verdict)
+
+
+def test_one_training_set_settles_only_what_needs_no_interval():
+    found = verdicts(world(the_opposite, sets=1))
+    assert [n for n in found if found[n] != "inconclusive"] == [9, 10, 11, 12, 16]
+
+
+@pytest.mark.parametrize("cut", [{"steps": "4, 7"}, {"iterations": 100}], ids=str)
+def test_a_demonstration_gets_no_verdict(cut):
+    found = verdicts(world(the_opposite, sets=3, **cut))
+    assert [n for n in found if found[n] != "not run"] == [16]
+
+
+def test_a_small_ensemble_cannot_contradict_claim_4():
+    records = world(as_the_slides_say)
+    ensembles = [r for r in records.values() if r["config"].get("method") == "ensemble"]
+    for record in ensembles:
+        record["sets"] = {j: entry(0.5, 0.99, 10) for j in record["sets"]}
+    assert verdicts(records)[4] == "contradicted"
+    for record in ensembles:
+        record["cuts"] = {"samples": 20}
+    assert verdicts(records)[4] == "inconclusive"
