@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run test install lab export lint docs report papers
+.PHONY: run test install lab export lint docs check-docs check-package report papers
 
 run: install  ## train the quick preset and write results/report.html
 	"$(BIN)/ngld-nb" reproduce --preset quick --out results
@@ -47,8 +47,13 @@ lint: install  ## static checks, then an export in a scratch copy, which must ch
 	@echo "The package and the README match the notebooks."
 
 docs: install  ## the site, in _docs/
-	@command -v quarto >/dev/null || { echo "make docs needs Quarto: https://quarto.org"; exit 1; }
-	"$(BIN)/nbdev-docs"
+	"$(BIN)/python" -m tools.site $(FLAGS)
+
+check-docs: docs  ## every page of the site, in headless Chromium
+	"$(BIN)/pytest" tests/check_site.py
+
+check-package: install  ## the last commit, installed outside the checkout
+	"$(BIN)/pytest" tests/check_package.py
 
 PAPER = --study $$study --out papers/$$study/results --to papers/$$study
 

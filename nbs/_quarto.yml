@@ -1,13 +1,176 @@
 project:
   type: website
   output-dir: _docs
-
-website:
-  title: ngld_nb
-  sidebar:
-    search: true
-    contents: auto
+  resources: [katex/]
 
 format:
   html:
+    theme: default  # the others fetch their fonts from another host
+    css: styles.css
     toc: true
+    code-overflow: scroll
+    grid: {sidebar-width: 250px, body-width: 960px, margin-width: 170px}
+    html-math-method: {method: katex, url: /katex/}
+
+website:
+  title: ngld_nb
+  page-navigation: true
+  sidebar:
+    search: true
+    collapse-level: 1
+    contents:  # the reading order
+      - {text: Home, href: index.ipynb}
+      - section: Tutorials
+        contents: [tutorials/classifier.ipynb, tutorials/regression.ipynb]
+      - section: Guides
+        contents:
+          - guides/choosing.ipynb
+          - guides/variants.ipynb
+          - guides/scale.ipynb
+          - guides/speed.ipynb
+          - guides/results.ipynb
+      - section: 1. Langevin dynamics
+        contents: [langevin/sde.ipynb, langevin/rules.ipynb, langevin/schedules.ipynb]
+      - section: 2. Preconditioners
+        contents:
+          - preconditioners/rmsprop.ipynb
+          - preconditioners/layers.ipynb
+          - preconditioners/recorder.ipynb
+          - preconditioners/kfac.ipynb
+          - preconditioners/ekfac.ipynb
+      - section: 3. Samplers
+        contents:
+          - optim/index.ipynb
+          - optim/sampler.ipynb
+          - optim/diagonal.ipynb
+          - optim/momentum.ipynb
+          - optim/kronecker.ipynb
+          - optim/exactness.ipynb
+          - optim/cyclical.ipynb
+          - optim/asgld.ipynb
+      - section: 4. Metrics
+        contents:
+          - metrics/index.ipynb
+          - metrics/classification.ipynb
+          - metrics/calibration.ipynb
+          - plots.ipynb
+          - metrics/ood.ipynb
+          - metrics/intervals.ipynb
+          - metrics/convergence.ipynb
+          - metrics/discrepancy.ipynb
+          - metrics/stein.ipynb
+          - metrics/inputs.ipynb
+      - section: 5. Posteriors
+        contents:
+          - posterior/index.ipynb
+          - posterior/predictions.ipynb
+          - posterior/diagnosis.ipynb
+          - posterior/collection.ipynb
+          - posterior/likelihoods.ipynb
+          - posterior/steering.ipynb
+          - posterior/fitting.ipynb
+          - studies/uci.ipynb
+          - papers/uci/index.md
+          - section: Workings
+            contents: [posterior/samples.ipynb, posterior/inputs.ipynb, posterior/training.ipynb]
+      - section: 6. Many chains
+        contents:
+          - chains/index.ipynb
+          - chains/target.ipynb
+          - chains/sgmcmc.ipynb
+          - chains/hamiltonian.ipynb
+          - chains/descent.ipynb
+          - chains/ensembles.ipynb
+          - chains/swag.ipynb
+          - chains/laplace.ipynb
+          - section: Workings
+            contents:
+              - chains/engine.ipynb
+              - chains/streams.ipynb
+              - chains/packs.ipynb
+              - chains/product.ipynb
+              - chains/backprop.ipynb
+      - section: 7. The EKSGLD study
+        contents:
+          - studies/eksgld/index.ipynb
+          - {text: Replication report, href: papers/eksgld/index.md}
+          - studies/eksgld/printed.ipynb
+          - studies/eksgld/released.ipynb
+          - studies/eksgld/released_kronecker.ipynb
+          - studies/eksgld/released_metrics.ipynb
+          - studies/eksgld/recipes.ipynb
+          - studies/eksgld/config.ipynb
+          - studies/eksgld/tuning.ipynb
+          - studies/verdicts.ipynb
+          - studies/eksgld/claims.ipynb
+          - section: Workings
+            contents:
+              - studies/eksgld/sources.ipynb
+              - studies/eksgld/data.ipynb
+              - studies/eksgld/batches.ipynb
+              - studies/eksgld/models.ipynb
+              - studies/eksgld/replica.ipynb
+              - studies/eksgld/evaluation.ipynb
+              - studies/eksgld/training.ipynb
+              - studies/eksgld/runner.ipynb
+              - studies/eksgld/sweeps.ipynb
+              - studies/eksgld/costs.ipynb
+              - studies/eksgld/arms.ipynb
+              - studies/eksgld/evidence.ipynb
+              - studies/eksgld/tables.ipynb
+              - studies/eksgld/figures.ipynb
+              - studies/eksgld/report.ipynb
+      - section: 8. The benchmark
+        contents:
+          - studies/bnn/index.ipynb
+          - {text: Replication report, href: papers/bnn/index.md}
+          - studies/bnn/problems.ipynb
+          - studies/bnn/config.ipynb
+          - studies/bnn/inference.ipynb
+          - studies/bnn/scores.ipynb
+          - studies/bnn/comparison.ipynb
+          - studies/bnn/pathologies.ipynb
+          - studies/bnn/claims.ipynb
+          - section: Workings
+            contents:
+              - studies/bnn/runner.ipynb
+              - studies/bnn/sweeps.ipynb
+              - studies/bnn/speed.ipynb
+              - studies/bnn/cells.ipynb
+              - studies/bnn/evidence.ipynb
+              - studies/bnn/coverage_claims.ipynb
+              - studies/bnn/discrepancy_claims.ipynb
+              - studies/bnn/tables.ipynb
+              - studies/bnn/curves.ipynb
+              - studies/bnn/figures.ipynb
+              - studies/bnn/report.ipynb
+      - section: Run notebooks
+        contents:
+          - run_digits.ipynb
+          - run_cifar.ipynb
+          - run_mnist.ipynb
+          - run_regression.ipynb
+          - run_ksd.ipynb
+          - run_all.ipynb
+          - run_uci.ipynb
+          - run_tuning.ipynb
+          - run_speed.ipynb
+          - {text: Report on the EKSGLD study, href: report_eksgld.ipynb}
+          - {text: Report on the benchmark, href: report_bnn.ipynb}
+      - section: Reference
+        contents:
+          - reference.md
+          - cli.ipynb
+          - runs/settings.ipynb
+          - CONTRIBUTING.md
+          - section: Workings
+            contents:
+              - checks.ipynb
+              - files.ipynb
+              - runs/store.ipynb
+              - runs/machine.ipynb
+              - runs/progress.ipynb
+              - runs/executors.ipynb
+              - runs/workers.ipynb
+              - studies/presets.ipynb
+              - studies/pages.ipynb

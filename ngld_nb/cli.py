@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PAGE', 'main']
 
-# %% ../nbs/cli.ipynb #ca112c09
+# %% ../nbs/cli.ipynb #0ee444ee
 import argparse
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +21,6 @@ from .checks import choice
 from .files import atomic
 from .runs.settings import ASSETS, STUDIES, Settings
 from .runs.store import Store
-from .studies.presets import status, status_text
 
 # %% ../nbs/cli.ipynb #14ce031b
 PAGE = """<!doctype html>
@@ -89,13 +88,15 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--settings", help="a settings.ini to use in place of the project's")
     return parser
 
-# %% ../nbs/cli.ipynb #32a0a41b
+# %% ../nbs/cli.ipynb #aa2d7da3
 def _reproduce(args: argparse.Namespace, settings: Settings, store: Path) -> None:
     studies, (description, _) = (
         settings.studies(args.preset, args.study),
         settings.preset(args.preset),
     )
     if args.dry_run:
+        from ngld_nb.studies.presets import status, status_text  # slow, and needed only here
+
         print(status_text(status(settings, args.preset, args.study, Store(store)), cpu_count()))
         return
     passed = ("preset", "study", "device", "scheduler", "data", "settings")

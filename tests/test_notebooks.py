@@ -49,10 +49,6 @@ def test_links_between_notebooks_resolve():
         for notebook in NOTEBOOKS
         for target in re.findall(r"\]\(([^):]+\.ipynb)\)", notebook.read_text())
     ]
-    links += [
-        (ROOT / "README.md", t)
-        for t in re.findall(r"\]\(([^):#]+)\)", (ROOT / "README.md").read_text())
-    ]
     assert len(links) > 50
     assert [link for link in links if not (link[0].parent / link[1]).exists()] == []
 

@@ -75,7 +75,7 @@ def _chosen(records: dict[str, Record], problem: str, minibatches: str) -> dict[
     best = {_cell(runs[name]): name for name in sorted(runs, key=lambda name: _merit(runs[name]))}
     return {best[cell]: runs[best[cell]] for cell in sorted(best)}
 
-# %% ../../../nbs/studies/bnn/cells.ipynb #34112722
+# %% ../../../nbs/studies/bnn/cells.ipynb #3815ab4e
 def _discrepancies(
     record: Record, comparison: Record | None, compared: dict[Any, str]
 ) -> dict[str, Any]:
@@ -92,7 +92,7 @@ def _discrepancies(
             found[f"mmd_{space}"] = comparison[space]["mmd"][runs.index(name)][runs.index(hmc)]
     return found
 
-
+# %% ../../../nbs/studies/bnn/cells.ipynb #b72ea15f
 def view(
     records: dict[str, Record],
     problem: str = "af1",

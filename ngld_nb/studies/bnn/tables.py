@@ -32,7 +32,7 @@ def problems_table() -> pd.DataFrame:
     )
     return ours.join(published("problems").drop(columns="task").add_suffix("_published"))
 
-# %% ../../../nbs/studies/bnn/tables.ipynb #7707db38
+# %% ../../../nbs/studies/bnn/tables.ipynb #7191dbbe
 SERIES = [  # the slides' order, then the rows that they lack
     *(
         (method, 0)
@@ -57,7 +57,7 @@ def _published_scores() -> dict[str, dict[str, str]]:
         for s, row in zip(SERIES, rows, strict=False)
     }
 
-
+# %% ../../../nbs/studies/bnn/tables.ipynb #1c5a257a
 def table2(view: View) -> pd.DataFrame:
     theirs, rows = _published_scores(), []
     for series in dict.fromkeys([*(series_label(*s) for s in SERIES), *view.cells.series]):

@@ -44,7 +44,7 @@ def published_row(model: str, method: str) -> dict[str, str]:
     rows = table[(models == model) & (table.method.str.lower() == method)]
     return {str(k): v for row in rows.to_dict("records") for k, v in row.items()}
 
-# %% ../../../nbs/studies/eksgld/arms.ipynb #a44376ca
+# %% ../../../nbs/studies/eksgld/arms.ipynb #a96c6c0b
 @dataclass(frozen=True)
 class Arm:
     """Runs that differ only in their seed."""
@@ -87,7 +87,7 @@ class Arm:
         values = pd.Series([math.inf if v is None else v for v in found], dtype=float)
         return values.mean(), values.std() if values.max() < math.inf else math.nan
 
-
+# %% ../../../nbs/studies/eksgld/arms.ipynb #1123b055
 def group(records: Iterable[Record]) -> list[Arm]:
     """The study's arms, those nearest to the protocol first."""
     runs: dict[str, dict[int, Record]] = defaultdict(dict)  # by seed, so that a copy counts once

@@ -68,7 +68,7 @@ def default_options(method: str, variant: str, temperature: float | None = None)
     warm = is_warm(temperature) and method in ("ksgld", "eksgld")
     return dict(WARM if warm else CORRECTED[method])
 
-# %% ../../../nbs/studies/eksgld/recipes.ipynb #65f1f914
+# %% ../../../nbs/studies/eksgld/recipes.ipynb #720ff980
 def _sgd(
     model: nn.Module,
     lr: float,
@@ -111,7 +111,7 @@ _BUILDERS: dict[str, tuple[Any, ...]] = {  # in the order of METHODS
     "corrected": (_sgd, SGLD, PSGLD, ASGLD, KSGLD, EKSGLD),
 }
 
-
+# %% ../../../nbs/studies/eksgld/recipes.ipynb #3644bfc8
 def _arguments(builder: Any) -> list[str]:
     """The names that `builder` takes, including those that it passes on to its base class."""
     parameters = inspect.signature(builder).parameters

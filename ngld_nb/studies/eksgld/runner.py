@@ -124,7 +124,7 @@ def _compute(config: Config, data: Data, store: Store, device: torch.device) -> 
         show(pause=0)
     store.save(config.name, *outcome)
 
-# %% ../../../nbs/studies/eksgld/runner.ipynb #37d9ec47
+# %% ../../../nbs/studies/eksgld/runner.ipynb #d085cff9
 @dataclass(frozen=True)
 class Result:
     """A run's `folder`, and the `record` that its `result.json` holds."""
@@ -160,7 +160,7 @@ def execute(config: Config, data: Callable[[], Data], store: Store, device: torc
     say(repr(result))
     return result
 
-
+# %% ../../../nbs/studies/eksgld/runner.ipynb #13ee9dbe
 def run(
     dataset: str,
     *,

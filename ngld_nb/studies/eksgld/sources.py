@@ -63,7 +63,7 @@ SOURCES = {
     "digits": [],
 }
 
-# %% ../../../nbs/studies/eksgld/sources.ipynb #a1f2aa31
+# %% ../../../nbs/studies/eksgld/sources.ipynb #13bb004b
 TIMEOUT = 5, 30  # seconds to connect, and of silence after that
 
 
@@ -109,7 +109,7 @@ def _fetch(source: Source, root: Path) -> None:
     if archive != target:
         _unpack(archive, target)
 
-
+# %% ../../../nbs/studies/eksgld/sources.ipynb #d16776bb
 def ensure(sources: Sequence[Source], root: Path) -> None:
     """Fetch what is missing under `root`, or say which files go where."""
     if all(source.is_ready(root) for source in sources):

@@ -1,0 +1,28 @@
+name: Tests
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [lint test, check-docs, check-package]
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # pip cannot clone a shallow checkout
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - uses: quarto-dev/quarto-actions/setup@v2
+        if: matrix.target == 'check-docs'
+      - run: make ${{ matrix.target }}

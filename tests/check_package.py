@@ -1,0 +1,77 @@
+"""The last commit, installed outside the checkout. `make check-package` runs these.
+
+Each environment is new, and borrows only the dependencies of this one, to save their download.
+"""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import zipfile
+
+import nbformat
+import pytest
+from conftest import ROOT
+
+from tools.colab import Home, standalone
+
+HEAD = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True).strip()
+
+
+def call(*command, cwd):
+    env = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PYTEST_CURRENT_TEST")}
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def new_python(folder):
+    call(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
+    (packages,) = folder.glob("env/lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    python, find = (
+        folder / "env/bin/python",
+        "import importlib.util as u; print(u.find_spec('ngld_nb'))",
+    )
+    assert call(python, "-c", find, cwd=folder) == "None\n"
+    return python
+
+
+def installed(folder):
+    (package,) = folder.glob("env/lib/*/site-packages/ngld_nb")
+    files = (f for f in package.rglob("*") if f.is_file() and "__pycache__" not in f.parts)
+    return {str(file.relative_to(package)): file.read_bytes() for file in files}
+
+
+@pytest.fixture(scope="module")
+def from_wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    call("git", "clone", ROOT, "clone", cwd=folder)
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", "./clone", cwd=folder)
+    call(new_python(folder), "-m", "pip", "install", *folder.glob("*.whl"), cwd=folder)
+    return folder
+
+
+def test_the_wheel_carries_its_assets_and_no_results(from_wheel):
+    (wheel,) = from_wheel.glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    patterns = "nbs/run_*", "nbs/report_*", "papers/*/published/*", "settings.ini"
+    wanted = {str(f.relative_to(ROOT)) for pattern in patterns for f in ROOT.glob(pattern)}
+    assert {n.removeprefix("ngld_nb/assets/") for n in names if "/assets/" in n} == wanted
+    assert "ngld_nb/py.typed" in names and any(name.endswith("/LICENSE") for name in names)
+
+
+def test_the_quick_preset_writes_its_report(from_wheel):
+    call("env/bin/ngld-nb", "reproduce", "--preset", "quick", cwd=from_wheel)
+    page = (from_wheel / "results/report.html").read_text()
+    assert page.count('src="data:image/png') >= 5 + 12 and "65.30" in page
+    assert len(list(from_wheel.glob("results/*/claims.csv"))) == 2
+
+
+def test_published_notebooks_install_the_same_package_from_git_and_run(from_wheel, tmp_path):
+    python = new_python(tmp_path)
+    for path in ("nbs/run_digits.ipynb", "nbs/tutorials/regression.ipynb"):
+        nbformat.write(standalone(path, Home(ROOT.as_uri(), HEAD)), tmp_path / "alone.ipynb")
+        call(python, "-m", "papermill", "alone.ipynb", "out.ipynb", cwd=tmp_path)
+        assert "image/png" in (tmp_path / "out.ipynb").read_text()
+    assert installed(tmp_path) == installed(from_wheel)

@@ -1,0 +1,66 @@
+"""Copies of the tutorials and run notebooks that work alone, in Colab or anywhere else."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import nbformat
+
+from tools.links import ROOT, as_page, on_site, relink
+
+BRANCH = "gh-pages"  # Colab opens only what is in a GitHub repository, so the site is a branch
+EXTRAS = {"nbs/run_speed.ipynb": "[bench]"}
+
+
+def stands_alone(path: str) -> bool:
+    return path.startswith(("nbs/tutorials/", "nbs/run_"))
+
+
+@dataclass(frozen=True)
+class Home:
+    """Where the project is published: a git URL, a commit in it, and the site's own address."""
+
+    repository: str
+    ref: str
+    site: str | None = None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"(https?|ssh|file)://[\w.~:/@%+-]+", self.repository):
+            raise ValueError(
+                f"The repository must be a URL that pip can clone, got {self.repository!r}. "
+                "Start it with https://, ssh:// or file://, and write a space as %20."
+            )
+        if not re.fullmatch(r"[\w./+-]+", self.ref):
+            raise ValueError(f"The ref must be a commit, a tag or a branch, got {self.ref!r}.")
+
+    def install_line(self, path: str) -> str:
+        package = f"ngld_nb{EXTRAS.get(path, '')}"
+        return f'%pip install --quiet "{package} @ git+{self.repository}@{self.ref}"'
+
+    def colab_link(self, path: str) -> str | None:
+        """Colab's address for a notebook's copy, if the repository is on GitHub."""
+        on_github = re.fullmatch(r"https://github\.com/(.+?)(\.git)?/?", self.repository)
+        if not on_github:
+            return None
+        copy = f"{on_github[1]}/blob/{BRANCH}/{copy_path(path)}"
+        return f"https://colab.research.google.com/github/{copy}"
+
+
+def copy_path(path: str) -> str:
+    return f"notebooks/{on_site(path)}"
+
+
+def standalone(path: str, home: Home) -> Any:
+    """The notebook with an install cell, and without nbdev's directives or local links."""
+    notebook = nbformat.read(ROOT / path, as_version=4)
+    notebook.cells = [cell for cell in notebook.cells if cell.cell_type != "raw"]
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.source = re.sub(r"^#\|.*\n", "", cell.source, flags=re.MULTILINE)
+        elif site := home.site:
+            cell.source = relink(cell.source, path, lambda t: f"{site.rstrip('/')}/{as_page(t)}")  # noqa: B023
+        else:
+            cell.source = re.sub(r"\[([^\]]*)\]\([^):]*\)", r"\1", cell.source)
+    notebook.cells.insert(1, nbformat.v4.new_code_cell(home.install_line(path), id="install"))
+    notebook.metadata["accelerator"] = "GPU"
+    return notebook
