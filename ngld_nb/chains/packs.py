@@ -128,7 +128,7 @@ def primitive(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]
 
     return define
 
-# %% ../../nbs/chains/packs.ipynb #e4d571b8
+# %% ../../nbs/chains/packs.ipynb #dcc87738
 def shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
     """Emit a choice among the sixteen lanes of `a` and `b`."""
     return builder.shuffle_vector(a, b, ir.Constant(INTEGERS, lanes))
@@ -176,7 +176,7 @@ def _sqrt(builder: Any, pack: Any) -> Any:
     return builder.call(root, [pack])
 
 
-extending.overload_method(_PackType, "sqrt")(lambda pack: lambda pack: _sqrt(pack))
+_ = extending.overload_method(_PackType, "sqrt")(lambda pack: lambda pack: _sqrt(pack))
 
 # %% ../../nbs/chains/packs.ipynb #f33467ff
 def address(builder: Any, array: Any, at: Any, vector: Any = FLOATS) -> Any:
@@ -216,7 +216,7 @@ as_bits = primitive(lambda pack: _INTEGERS)(lambda builder, pack: builder.bitcas
 from_bits = primitive(lambda pack: _FLOATS)(lambda builder, pack: builder.bitcast(pack, FLOATS))
 to_floats = primitive(lambda pack: _FLOATS)(lambda builder, pack: builder.sitofp(pack, FLOATS))
 
-# %% ../../nbs/chains/packs.ipynb #65b55fde
+# %% ../../nbs/chains/packs.ipynb #dff28499
 def packs(array: Array) -> Array:
     """A view of `array` in pieces. Compiled, it leaves out a last piece that is not whole."""
     return array[None]
@@ -239,7 +239,7 @@ def _lower_packs(context: Any, builder: Any, signature: Any, values: Any) -> Any
 
 _VIEW = types.Array(_FLOATS, 1, "C", aligned=False)
 _declare(packs, lambda array: _VIEW if array == types.float32[::1] else None)
-extending.lower_builtin(packs, types.Array)(_lower_packs)
+_ = extending.lower_builtin(packs, types.Array)(_lower_packs)
 
 # %% ../../nbs/chains/packs.ipynb #31fd5e82
 @contextmanager
