@@ -106,7 +106,27 @@ def _widths(features: int, hidden: Iterable[int]) -> tuple[int, ...]:
         raise TypeError(f"hidden must list the layers' widths, such as (100, 100), got {hidden!r}.")
     return (features, *(whole("a hidden width", width) for width in hidden), 1)
 
-# %% ../../nbs/chains/target.ipynb #cf4f3a4c
+# %% ../../nbs/chains/target.ipynb #3523b8e8
+def _kernel_gradient(target: "MLPRegression", w: Tensor, rows: Tensor) -> Tensor:
+    x, y = target.x.numpy(), target.y.numpy()
+    nets = networks(target.widths, x, y, target.noise_std, rows.shape[1])
+    out, mask = torch.empty_like(w), np.ones(sum(target.widths[1:-1]), np.float32)
+    views = zip(w.numpy(), rows.contiguous().numpy(), out.numpy(), strict=True)
+    for c, (a, b, g) in enumerate(views):
+        backpropagate(nets[c % target.chains], a, b, mask, g)
+    return out
+
+
+def _outputs(w: Tensor, x: Tensor, widths: Sequence[int]) -> Tensor:
+    out = w.new_empty(*w.shape[:2], x.shape[1])
+    few = max(1, 2**19 // (x.shape[1] * max(widths)))
+    for c, points in enumerate(x.expand(len(w), -1, -1)):
+        for s in range(0, w.shape[1], few):
+            layers = _split(w[c, s : s + few].clone(), widths)  # aligned alike in any block
+            out[c, s : s + few] = _activations(layers, points)[-1][..., 0]
+    return out
+
+# %% ../../nbs/chains/target.ipynb #f2c9c583
 class MLPRegression:
     """The posterior of a ReLU network, given `x` (chains, n, features) and `y` (chains, n)."""
 
@@ -146,28 +166,14 @@ class MLPRegression:
         w, rows = w.detach().contiguous(), _rows(batch, len(w), self.y)
         if not self.compiled:
             return _misfit_gradient(self, w, rows) + w / self.prior_std**2
-        nets = networks(self.widths, self.x.numpy(), self.y.numpy(), self.noise_std, rows.shape[1])
-        out, mask = torch.empty_like(w), np.ones(sum(self.widths[1:-1]), np.float32)
-        for c, (a, b, g) in enumerate(
-            zip(w.numpy(), rows.contiguous().numpy(), out.numpy(), strict=True)
-        ):
-            backpropagate(nets[c % self.chains], a, b, mask, g)
-        return out.add_(w / self.prior_std**2)
+        return _kernel_gradient(self, w, rows).add_(w / self.prior_std**2)
 
     def predict(self, w: Tensor, x: Tensor) -> Tensor:
         """f (chains, samples, points) for `w` (chains, samples, d), `x` (chains, points, in)."""
         self.check("w", w, "samples")
         shared = np.shape(x)[:1] == (1,)
         _check("x", x, (1 if shared else len(w), "points", self.widths[0]), self.x)
-        out = w.new_empty(*w.shape[:2], x.shape[1])
-        few = max(1, 2**19 // (x.shape[1] * max(self.widths)))
-        for c, points in enumerate(x.expand(len(w), -1, -1)):
-            for s in range(0, w.shape[1], few):
-                layers = _split(
-                    w[c, s : s + few].clone(), self.widths
-                )  # aligned alike in any block
-                out[c, s : s + few] = _activations(layers, points)[-1][..., 0]
-        return out
+        return _outputs(w, x, self.widths)
 
 # %% ../../nbs/chains/target.ipynb #af9e1e62
 @compiled_as(backpropagate)

@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'MAX_DIAGNOSED', 'evaluating', 'checked_output', 'run_sample', 'checked_noise', 'snapshot', 'heat_of',
-           'Collection', 'SavedCollection', 'class_prediction', 'log_odds', 'Posterior']
+           'timetable', 'empty_folder', 'sample_noise', 'Collection', 'SavedCollection', 'class_prediction', 'log_odds',
+           'gaussian_prediction', 'judge_samples', 'Posterior']
 
-# %% ../../nbs/posterior/collection.ipynb #9846b440
+# %% ../../nbs/posterior/collection.ipynb #8bf1eff5
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import count
@@ -76,7 +77,7 @@ def run_sample(model: nn.Module, sample: Sample, x: Tensor, likelihood: str) -> 
     f = checked_output(f, len(x), likelihood)
     return f.to("cpu", torch.promote_types(f.dtype, torch.float32))
 
-# %% ../../nbs/posterior/collection.ipynb #bfef7b10
+# %% ../../nbs/posterior/collection.ipynb #d988fc3c
 PathLike = str | os.PathLike[str]
 
 
@@ -95,9 +96,8 @@ def snapshot(model: nn.Module, before: dict[str, Tensor]) -> dict[str, Tensor]:
     copies = {}
     for name, tensor in tensors_of(model).items():
         copy = tensor.detach().to("cpu", copy=True)
-        if copy.isnan().any() or (
-            tensor.requires_grad and copy.isinf().any()
-        ):  # a mask may be infinite
+        # A mask may be infinite.
+        if copy.isnan().any() or (tensor.requires_grad and copy.isinf().any()):
             raise ValueError(f"{name} is NaN or infinite, so it was not collected. Lower lr.")
         same = not tensor.requires_grad and name in before and before[name].equal(copy)
         copies[name] = before[name] if same else copy
@@ -113,7 +113,38 @@ def heat_of(sampler: object) -> tuple[float, float] | None:
         targets = {0.0}
     return (sampler.kinetic_temperature(), targets.pop()) if len(targets) == 1 else None
 
-# %% ../../nbs/posterior/collection.ipynb #673e5415
+# %% ../../nbs/posterior/collection.ipynb #a912b4ae
+def timetable(sampler: torch.optim.Optimizer, every: int, start: int) -> Callable[[], bool]:
+    """A function to call once after each step, which says whether a sample is due."""
+    start, calls = max(start, getattr(sampler, "_burn_in", 0)), count(1)
+
+    def due() -> bool:
+        step = sampler._steps if isinstance(sampler, SeededOptimizer) else next(calls)
+        group = sampler.param_groups[0]
+        exploring = group.get("initial_temperature") and not group["temperature"]
+        return step > start and step % every == 0 and not exploring
+
+    return due
+
+# %% ../../nbs/posterior/collection.ipynb #1304709c
+def empty_folder(path: PathLike) -> Folder:
+    folder = Folder(Path(path).expanduser())
+    if len(folder):
+        raise ValueError(
+            f"{path} holds samples already. "
+            "Open them with Posterior.load, or choose another folder."
+        )
+    folder.root.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def sample_noise(given: Any, default: Tensor | None, likelihood: str) -> Tensor | None:
+    noise = default if given is None else checked_noise(given, likelihood)
+    if noise is None and likelihood == "gaussian":
+        raise ValueError("A Gaussian likelihood needs noise_std=, given to Posterior or collect.")
+    return noise
+
+# %% ../../nbs/posterior/collection.ipynb #fd93604e
 class Collection:
     """Samples of one model, and how they come to be there."""
 
@@ -131,15 +162,7 @@ class Collection:
         self.likelihood = choice("likelihood", likelihood, ["categorical", "gaussian"])
         self._noise_std, self._units = checked_noise(noise_std, self.likelihood), Units()
         self._architecture: dict[str, dict[str, Any]] = {}
-        self._samples: list[Sample] | Folder = []
-        if folder is not None:
-            self._samples = Folder(Path(folder).expanduser())
-            if len(self._samples):
-                raise ValueError(
-                    f"{folder} holds samples already. "
-                    "Open them with Posterior.load, or choose another folder."
-                )
-            self._samples.root.mkdir(parents=True, exist_ok=True)
+        self._samples: list[Sample] | Folder = [] if folder is None else empty_folder(folder)
 
     def __len__(self) -> int:
         return len(self._samples)
@@ -158,36 +181,22 @@ class Collection:
         steps that `Cyclical` spends exploring are passed over.
         """
         every, chain = whole("every", every), whole("chain", chain, least=0)
-        start, calls = (
-            max(whole("start", start, least=0), getattr(sampler, "_burn_in", 0)),
-            count(1),
-        )
+        due = timetable(sampler, every, whole("start", start, least=0))
         model, stepped = self.model, {p for group in sampler.param_groups for p in group["params"]}
         if stepped.isdisjoint(model.parameters()):
             raise ValueError("This sampler moves another model. Set .model to that one first.")
-        self._noise(None)
+        sample_noise(None, self._noise_std, self.likelihood)
 
         def after_step(*_: Any) -> None:
-            step = sampler._steps if isinstance(sampler, SeededOptimizer) else next(calls)
-            group = sampler.param_groups[0]
-            exploring = group.get("initial_temperature") and not group["temperature"]
-            if step > start and step % every == 0 and not exploring:
+            if due():
                 self._add(model, chain, None, heat_of(sampler))
 
         return sampler.register_step_post_hook(after_step)
 
-    def _noise(self, given: Any) -> Tensor | None:
-        noise = self._noise_std if given is None else checked_noise(given, self.likelihood)
-        if noise is None and self.likelihood == "gaussian":
-            raise ValueError(
-                "A Gaussian likelihood needs noise_std=, given to Posterior or collect."
-            )
-        return noise
-
     def _add(
         self, model: nn.Module, chain: int, noise: Any, heat: tuple[float, float] | None
     ) -> None:
-        noise, samples = self._noise(noise), self._samples
+        noise, samples = sample_noise(noise, self._noise_std, self.likelihood), self._samples
         if not len(samples):
             self._architecture = architecture(model)
         check_architecture(model, self._architecture)
@@ -260,7 +269,31 @@ def log_odds(logits: Tensor, classes: Tensor) -> Tensor:
     rest = logits.scatter(1, classes[:, None], -torch.inf)
     return logits.gather(1, classes[:, None])[:, 0] - rest.logsumexp(1)
 
-# %% ../../nbs/posterior/collection.ipynb #3246a935
+# %% ../../nbs/posterior/collection.ipynb #c81deb5f
+def gaussian_prediction(f: Tensor, samples: Iterable[Sample], units: Units) -> GaussianPrediction:
+    """From the outputs `f` `(samples, rows, ...)`, in the model's units."""
+    mean, std = units.y_mean, units.y_std
+    if mean is None or std is None:
+        mean, std = f.new_zeros(f.shape[2:]), f.new_ones(f.shape[2:])
+    noises = [s["noise_std"] for s in samples if s["noise_std"] is not None]
+    if any(len(noise) not in (1, std.numel()) for noise in noises):
+        raise ValueError(f"noise_std must be one number, or one for each of {std.numel()} outputs.")
+    noise = torch.stack([n.expand(std.numel()).reshape(std.shape) for n in noises])[:, None]
+    f = f.reshape(*f.shape[:2], *std.shape).to(std)
+    return GaussianPrediction(mean + std * f, (std * noise).to(f))
+
+# %% ../../nbs/posterior/collection.ipynb #d8c95a47
+def judge_samples(tracked: Tensor, samples: Iterable[Sample]) -> Diagnosis:
+    """From `tracked` `(samples, predictions)`."""
+    chains, heats = defaultdict(list), []
+    for sample, row in zip(samples, tracked.double().numpy(), strict=True):
+        chains[sample["chain"]].append(row[:: -(-len(row) // MAX_DIAGNOSED)])
+        heats += [sample["heat"]] if sample["heat"] else []
+    shortest = min(map(len, chains.values()))
+    draws = np.array([rows[-shortest:] for rows in chains.values()])
+    return judge(draws, tuple(np.mean(heats, 0).tolist()) if heats else None)
+
+# %% ../../nbs/posterior/collection.ipynb #8d5971f5
 class Posterior(SavedCollection):
     """Samples of a model's weights, and the predictions that they make together.
 
@@ -284,17 +317,7 @@ class Posterior(SavedCollection):
             f = torch.cat(
                 [torch.stack([*self._outputs(b)]) for b in self._batches(x, batch_size)], 1
             )
-        mean, std = self._units.y_mean, self._units.y_std
-        if mean is None or std is None:
-            mean, std = f.new_zeros(f.shape[2:]), f.new_ones(f.shape[2:])
-        noises = [s["noise_std"] for s in self._samples if s["noise_std"] is not None]
-        if any(len(noise) not in (1, std.numel()) for noise in noises):
-            raise ValueError(
-                f"noise_std must be one number, or one for each of {std.numel()} outputs."
-            )
-        noise = torch.stack([n.expand(std.numel()).reshape(std.shape) for n in noises])[:, None]
-        f = f.reshape(*f.shape[:2], *std.shape).to(std)
-        return GaussianPrediction(mean + std * f, (std * noise).to(f))
+        return gaussian_prediction(f, self._samples, self._units)
 
     def diagnose(self, x: Any, batch_size: int = 1024) -> Diagnosis:
         """Judge the chains by their predictions at the first 1,000 rows of `x`.
@@ -307,13 +330,7 @@ class Posterior(SavedCollection):
                 parts.append(self._tracked(batch[:room]))
                 if (room := room - len(batch)) <= 0:
                     break
-        chains, heats = defaultdict(list), []
-        for sample, row in zip(self._samples, torch.cat(parts, 1).double().numpy(), strict=True):
-            chains[sample["chain"]].append(row[:: -(-len(row) // MAX_DIAGNOSED)])
-            heats += [sample["heat"]] if sample["heat"] else []
-        shortest = min(map(len, chains.values()))
-        draws = np.array([rows[-shortest:] for rows in chains.values()])
-        return judge(draws, tuple(np.mean(heats, 0).tolist()) if heats else None)
+        return judge_samples(torch.cat(parts, 1), self._samples)
 
     def _tracked(self, x: Tensor) -> Tensor:
         if self.likelihood == "gaussian":

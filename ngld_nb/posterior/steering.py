@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Likelihood', 'Vector', 'MAX_WIDTH', 'gauss_newton', 'power_iteration', 'power', 'Steered', 'step_size', 'stiffest',
-           'Chain']
+           'run_block', 'Chain']
 
 # %% ../../nbs/posterior/steering.ipynb #c4c162b9
 import copy
@@ -64,13 +64,13 @@ def power_iteration(
         v = {name: part / norm for name, part in v.items()}
     return norm, v
 
-# %% ../../nbs/posterior/steering.ipynb #97f1b55e
+# %% ../../nbs/posterior/steering.ipynb #40c56d4f
 def power(block: Block, m: Tensor, exponent: float) -> Tensor:
     """The block's P, to the power `exponent`, times `m`."""
     P = block.preconditioner
     return P.unrotate(P.eigenvalues() ** exponent * P.rotate(m))
 
-
+# %% ../../nbs/posterior/steering.ipynb #8a418b52
 class Steered(EKSGLD):
     damping = decay = math.nan  # they take effect at the next update of P
 
@@ -93,9 +93,8 @@ class Steered(EKSGLD):
         ]
         for part in (self._curvature, *(block.preconditioner for block in blocks)):
             vars(part).update(damping=self.damping, decay=self.decay)
-        for (
-            block
-        ) in blocks:  # a squared gradient estimates T times the curvature; D is taken already
+        # A squared gradient estimates T times the curvature; D is taken already.
+        for block in blocks:
             if (
                 isinstance(block.preconditioner, DiagonalFisher)
                 and block.params[0].grad is not None
@@ -139,10 +138,7 @@ def step_size(
         h = min(h, cool * max(1.0, 0.1 / cool) ** min(max(2 - 2 * warm, 0), 1))
     return float(h * min(2 * warm, 1))
 
-# %% ../../nbs/posterior/steering.ipynb #ff058a75
-MAX_WIDTH = 1024
-
-
+# %% ../../nbs/posterior/steering.ipynb #88a726ae
 def stiffest(chain: "Chain", x: Tensor, damping: float) -> tuple[float, Vector]:
     """L on the batch `x`, and its direction. The search starts from the one found last time."""
     width = math.sqrt(chain.likelihood.temperature / chain.data.rows)
@@ -157,7 +153,27 @@ def stiffest(chain: "Chain", x: Tensor, damping: float) -> tuple[float, Vector]:
         raise Diverged
     return max(top, 0.9 * chain.stiffness + 0.1 * top), direction
 
-# %% ../../nbs/posterior/steering.ipynb #fefd23d8
+# %% ../../nbs/posterior/steering.ipynb #cd0a7506
+def run_block(chain: "Chain") -> bool:
+    """Make one block of steps, and say whether the loss stayed within its limit."""
+    x, y = next(chain.batches)
+    warm, start = chain.blocks / chain.warm_up, copy.copy(chain.likelihood)
+    friction, decay = (0.1, 0.8) if warm <= 0.5 else (0.01, 0.98)
+    damping = chain.precision * chain.likelihood.temperature / chain.data.rows
+    chain.sampler.damping, chain.sampler.decay = damping, decay
+    limit = 2 * max(start.loss(chain._step(x, y, resample=True), y), start.floor)
+    chain.stiffness, chain.direction = stiffest(chain, x, damping)
+    h = step_size(chain.stiffness, chain.margin, friction, chain.data.per_epoch, warm)
+    chain.sampler.param_groups[0] |= {"lr": h, "momentum": 1 - friction}
+    for k in range(1, chain.block):
+        chain._step(*next(chain.batches), resample=k % 10 == 0)
+    with torch.no_grad():
+        return start.loss(chain.model(x), y) <= limit
+
+# %% ../../nbs/posterior/steering.ipynb #14fe73e1
+MAX_WIDTH = 1024
+
+
 class Chain:
     """One chain of `fit`. Call `advance` once for each block."""
 
@@ -170,19 +186,11 @@ class Chain:
         warm_up: int,
         seed: int,
     ) -> None:
-        self.model, self.data, self.likelihood, self.block, self.warm_up = (
-            model,
-            data,
-            likelihood,
-            block,
-            warm_up,
-        )
+        self.model, self.data, self.likelihood = model, data, likelihood
+        self.block, self.warm_up = block, warm_up
         named = {name: w for name, w in model.named_parameters() if w.requires_grad}
-        self.weights, self.batches, self.rng = (
-            [*named.values()],
-            data.batches(),
-            np.random.default_rng(seed),
-        )
+        self.weights = [*named.values()]
+        self.batches, self.rng = data.batches(), np.random.default_rng(seed)
         self.sampler = Steered(
             model, 0.0, num_data=data.rows, likelihood=likelihood.name, params=self.weights,
             update_every=block, refresh_every=block, max_width=MAX_WIDTH, seed=seed,
@@ -197,7 +205,7 @@ class Chain:
         before = copy.deepcopy((self.model.state_dict(), self.likelihood, self.precision))
         self.blocks += 1
         with suppress(Diverged):
-            if self._run_block():
+            if run_block(self):
                 self.margin, self.moved = min(1.0, 1.05 * self.margin), True
                 return True
         state, self.likelihood, self.precision = before
@@ -213,24 +221,6 @@ class Chain:
     def heat(self) -> tuple[float, float]:
         """The measured temperature, on the scale where the posterior's is 1."""
         return self.sampler.kinetic_temperature() / self.sampler.param_groups[0]["temperature"], 1.0
-
-    def _run_block(self) -> bool:
-        (x, y), warm, start = (
-            next(self.batches),
-            self.blocks / self.warm_up,
-            copy.copy(self.likelihood),
-        )
-        friction, decay = (0.1, 0.8) if warm <= 0.5 else (0.01, 0.98)
-        damping = self.precision * self.likelihood.temperature / self.data.rows
-        self.sampler.damping, self.sampler.decay = damping, decay
-        limit = 2 * max(start.loss(self._step(x, y, resample=True), y), start.floor)
-        self.stiffness, self.direction = stiffest(self, x, damping)
-        h = step_size(self.stiffness, self.margin, friction, self.data.per_epoch, warm)
-        self.sampler.param_groups[0] |= {"lr": h, "momentum": 1 - friction}
-        for k in range(1, self.block):
-            self._step(*next(self.batches), resample=k % 10 == 0)
-        with torch.no_grad():
-            return start.loss(self.model(x), y) <= limit
 
     def _step(self, x: Tensor, y: Tensor, resample: bool) -> Tensor:
         for w in self.weights:
