@@ -34,10 +34,10 @@ website:
       - section: 2. Preconditioners
         contents:
           - preconditioners/rmsprop.ipynb
-          - preconditioners/layers.ipynb
-          - preconditioners/recorder.ipynb
           - preconditioners/kfac.ipynb
           - preconditioners/ekfac.ipynb
+          - preconditioners/layers.ipynb
+          - preconditioners/recorder.ipynb
       - section: 3. Samplers
         contents:
           - optim/index.ipynb

@@ -7,7 +7,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from ngld_nb.studies.bnn.claims import claims_table
-from ngld_nb.studies.bnn.config import REVISION, expand, step_grid
+from ngld_nb.studies.bnn.config import REVISION, configure, expand, step_grid
 from ngld_nb.studies.bnn.inference import LENGTHSCALES
 from ngld_nb.studies.bnn.problems import PROBLEMS
 
@@ -104,8 +104,16 @@ def test_a_demonstration_gets_no_verdict(cut):
     assert [n for n in found if found[n] != "not run"] == [16]
 
 
+def test_a_missing_fit_and_a_run_off_the_grid_change_no_verdict():
+    records = world(the_opposite)
+    del records[configure(method="sgld-cv").name]["sets"]["4"]
+    stray, first = configure(step_size=3e-6), {"0": entry(0.5, 0.9, 1)}
+    records[stray.name] = records[configure().name] | {"config": asdict(stray), "sets": first}
+    assert set(verdicts(records).values()) == {"contradicted"}
+
+
 def test_a_small_ensemble_cannot_contradict_claim_4():
-    records = world(as_the_slides_say)
+    records = world(as_the_slides_say, sets=3)
     ensembles = [r for r in records.values() if r["config"].get("method") == "ensemble"]
     for record in ensembles:
         record["sets"] = {j: entry(0.5, 0.99, 10) for j in record["sets"]}

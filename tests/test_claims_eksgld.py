@@ -100,3 +100,22 @@ def test_neither_a_stand_in_nor_a_reduced_run_decides_a_claim():
     reduced = [r | {"changes": {"epochs": 2}} for r in world(*WORLDS[0], models=["resnet18"])]
     found = verdicts(reduced + world(*WORLDS[0], models=["resnet18w16"]))
     assert all((v == "not run") != (SETTINGS["resnet18w16"] in c) for c, v in found.items())
+
+
+def test_a_diverged_run_is_a_result():
+    records = world(*WORLDS[0], seeds=1, models=["resnet18"])
+    records[1] = records[1] | {"status": "diverged", "metrics": {}}
+    table = claims_table(group(records))
+    table = table[table.claim.str.contains("CIFAR-10, ResNet-18")].set_index("claim")
+    assert "not run" not in set(table.verdict)
+    assert table.evidence.str.endswith("SGLD diverged in 1 of 1.").all()
+    assert table.filter(like="SGLD fails", axis=0).verdict.tolist() == ["confirmed"]
+    assert table.filter(like="by NLL", axis=0).verdict.tolist() == ["inconclusive"]
+
+
+def test_a_few_kept_images_decide_nothing():
+    records = world(*WORLDS[0], seeds=1, models=["lenet5"])
+    curves = records[1]["last"]["thresholds"]
+    curves["count"][5:], curves["accuracy"][5:] = [1] * 6, [0.0] * 6
+    claim = "Figure 2: accuracy rises with the threshold. [CIFAR-10, LeNet-5]"
+    assert verdicts(records)[claim] == "inconclusive"

@@ -143,6 +143,8 @@ def test_a_cluster_gives_the_local_numbers_though_a_worker_and_the_driver_die(
             out=out / "one",
             scheduler=cluster.scheduler_address,
         )
+        with pytest.raises(ValueError, match="Unknown device 'tpu'"):
+            bnn.run(device="tpu", out=out / "one", scheduler=cluster.scheduler_address)
     assert numbers(out) == numbers(reference)
     assert one.record["sets"]["1"] == Store(reference).read(one.folder.name)["sets"]["1"]
 
@@ -168,8 +170,10 @@ def test_a_stopped_sweep_resumes_from_its_checkpoint(settings, reference, out, m
     monkeypatch.setattr(eksgld.sweeps, "stint", counted)
     sweep = partial(eksgld.sweep, "tiny", settings=settings, out=out, device="cpu")
     with one_core():
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt) as kept:  # as a notebook keeps its last traceback
             sweep()
+        with Store(out).claim_if_free(next(out.glob("digits-*")).name) as folder:
+            assert folder and kept.traceback
         results = sweep()
     assert len(stints) == 2 * 12 + 1
     assert all(numbers(out)[r.folder.name] == numbers(reference)[r.folder.name] for r in results)
@@ -231,7 +235,7 @@ def test_a_failure_is_reported_at_the_end_and_retried_next_time(settings, refere
         patch.setattr(eksgld.sweeps, "stint", lambda *arguments: 1 / 0)
         with pytest.raises(Failed, match=r"(?s)runs: 3.*ZeroDivision.*set 0\n.*out of memory"):
             sweep()
-    assert status(Settings.read(settings), "tiny", None, Store(out)).left.tolist() == [2, 1, 1]
+    assert status(Settings.read(settings), "tiny", None, Store(out)).left.tolist() == [2, 1, 1, 0]
     bnn.write_report(out)
     with one_core():
         sweep()

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Call', 'Job', 'alone', 'Failed', 'Workers', 'open_workers']
 
-# %% ../../nbs/runs/workers.ipynb #9fad57ea
+# %% ../../nbs/runs/workers.ipynb #f519c595
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -55,7 +55,7 @@ class Failed(RuntimeError):
             lines.append(f"  {'; '.join(which[:5])}{more}\n    {cause}")
         return "\n".join(lines)
 
-# %% ../../nbs/runs/workers.ipynb #ed05e52f
+# %% ../../nbs/runs/workers.ipynb #ca489efd
 class _Flight(NamedTuple):
     name: str
     job: Job
@@ -73,10 +73,21 @@ class Workers:
     def submit(self, call: Call) -> Future[Any]:
         return self.executor.submit(partial(alone, call, ngld_nb.__version__))
 
+    def check(self, call: Call) -> None:
+        """Make one call before the jobs, to raise now what would stop them all."""
+        if not wait([future := self.submit(call)], timeout=30).done:
+            say("Waiting for a worker to be ready.")
+        future.result()
+
     def _resume(self, name: str, job: Job, result: Any = None) -> None:
-        with suppress(StopIteration):
+        try:
             call = job.send(result)
             self.flying[self.submit(call)] = _Flight(name, job, call)
+        except StopIteration:
+            pass
+        except BaseException:  # a notebook keeps the traceback, and with it the job's claim
+            job.close()
+            raise
 
     def _land(self, future: Future[Any]) -> None:
         if future.cancelled():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Row', 'status', 'status_text', 'run_preset']
 
-# %% ../../nbs/studies/presets.ipynb #4298c144
+# %% ../../nbs/studies/presets.ipynb #15efe564
 from dataclasses import asdict
 from typing import Any
 
@@ -17,12 +17,13 @@ from ..runs.workers import Failed
 from .bnn import sweeps as bnn
 from .bnn.comparison import comparisons
 from .bnn.config import Config
+from .bnn.pathologies import ksd_run
 from .bnn.problems import PROBLEMS
 from .bnn.runner import seconds
 from .eksgld import sweeps as eksgld
 from .eksgld.arms import SETTINGS
 
-# %% ../../nbs/studies/presets.ipynb #7864478e
+# %% ../../nbs/studies/presets.ipynb #8761fd20
 Row = tuple[str, str, int, int, float]  # the study, the work, done, left, and the seconds left
 
 
@@ -48,7 +49,12 @@ def _bnn_rows(settings: Settings, preset: str, store: Store) -> list[Row]:
     ]
     done, cost = len(comparisons(store, configs)), sum(c.seconds for c in left.comparisons)
     pending = len(left.comparisons)
-    return [*sorted(rows), ("bnn", "MMD comparisons", done - pending, pending, cost)]
+    no_ksd = int(not store.find(ksd_run(0)[0], {"seed": 0}))
+    return [
+        *sorted(rows),
+        ("bnn", "MMD comparisons", done - pending, pending, cost),
+        ("bnn", "KSD experiments", 1 - no_ksd, no_ksd, 5 * no_ksd),
+    ]
 
 
 def status(settings: Settings, preset: str, study: str | None, store: Store) -> pd.DataFrame:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Truth', 'VERDICTS', 'Estimate', 'mean_of', 'at_least', 'all_of', 'any_of', 'NotRun', 'Finding', 'Claim', 'judge']
 
-# %% ../../nbs/studies/verdicts.ipynb #43078536
+# %% ../../nbs/studies/verdicts.ipynb #2bb55c0c
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,9 +13,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
-from scipy.stats import t as student
+from scipy.special import stdtrit
 
-# %% ../../nbs/studies/verdicts.ipynb #a02d2536
+# %% ../../nbs/studies/verdicts.ipynb #25c0411a
 Truth: TypeAlias = bool | None
 
 
@@ -28,7 +28,7 @@ class Estimate:
     @property
     def margin(self) -> float:
         """Half the width of the 95% interval."""
-        return self.error * float(student.ppf(0.975, self.freedom))
+        return self.error * float(stdtrit(min(self.freedom, 1e9), 0.975))
 
     def __add__(self, other: "Estimate") -> "Estimate":
         error = math.hypot(self.error, other.error)
@@ -51,8 +51,8 @@ class Estimate:
         return (self * -1).above(-threshold)
 
     def __format__(self, style: str) -> str:
-        known = 0 < self.margin < math.inf
-        return f"{self.value:{style}}" + known * f" ± {self.margin:{style.lstrip('+')}}"
+        margin = f" ± {self.margin:{style.lstrip('+')}}" if 0 < self.margin < math.inf else ""
+        return f"{self.value:{style}}{margin}"
 
 
 def mean_of(values: Sequence[float]) -> Estimate:

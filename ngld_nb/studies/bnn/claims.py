@@ -19,7 +19,7 @@ from .evidence import Evidence
 from .problems import PROBLEMS
 from ..verdicts import Claim, Finding, judge
 
-# %% ../../../nbs/studies/bnn/claims.ipynb #6d14b823
+# %% ../../../nbs/studies/bnn/claims.ipynb #41fa20dc
 CLAIMS: dict[int, tuple[str, str, Callable[..., Finding]]] = {
     1: (
         "PICP varies widely between training sets, so a single one can mislead.",
@@ -33,7 +33,7 @@ CLAIMS: dict[int, tuple[str, str, Callable[..., Finding]]] = {
     ),
     3: (
         "Cyclical schedules lower the coverage.",
-        "Over all step sizes and cycles, MCP is below the plain sampler's, for SGLD and SGHMC.",
+        "On average over step sizes and cycles, MCP is below plain SGLD's, and plain SGHMC's.",
         coverage.cycles_lower_coverage,
     ),
     4: (
@@ -110,16 +110,15 @@ CLAIMS |= {
     ),
 }
 
-# %% ../../../nbs/studies/bnn/claims.ipynb #821ea808
-_EITHER_MINIBATCH, _ALL_PROBLEMS, _FIRST_SET = (5, 6), (10, 12), (9, 10, 11, 12)
+# %% ../../../nbs/studies/bnn/claims.ipynb #493e2292
+_EITHER_MINIBATCH, _ALL_PROBLEMS = (5, 6), (10, 12)
 
 
 def _tested(number: int, problems: list[Evidence]) -> Finding:
-    holds, evidence = CLAIMS[number][2](problems if number in _ALL_PROBLEMS else problems[0])
-    cells = problems[0].view.cells
-    sets = 1 if number in _FIRST_SET else cells.datasets[cells.method != "hmc"].min()
-    fewer = ", with fewer samples than the protocol's" * bool(cells.cuts.any())
-    return Finding(holds, f"{evidence}. Training sets: {sets}{fewer}.")
+    (af1 := problems[0]).sizes.clear()
+    holds, evidence = CLAIMS[number][2](problems if number in _ALL_PROBLEMS else af1)
+    fewer = ", with fewer samples than the protocol's" * bool(af1.view.cells.cuts.any())
+    return Finding(holds, f"{evidence}. Training sets: {min(af1.sizes, default=1)}{fewer}.")
 
 
 def claims_table(records: dict[str, Record]) -> pd.DataFrame:

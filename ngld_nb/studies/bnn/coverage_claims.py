@@ -6,19 +6,19 @@
 __all__ = ['SGMCMC', 'picp_varies', 'control_variates_fail', 'step_size_matters', 'cycles_lower_coverage',
            'tuning_reaches_target', 'swag_undercovers', 'dropout_undercovers', 'laplace_overcovers']
 
-# %% ../../../nbs/studies/bnn/coverage_claims.ipynb #ac37c58f
+# %% ../../../nbs/studies/bnn/coverage_claims.ipynb #45105618
 from typing import Any
 
 import numpy as np
 
 from ...metrics.inputs import Floats
 from ...plots import LOOKS
-from .config import METHODS
+from .config import CYCLES, METHODS
 from .evidence import ALL, Evidence, bootstrap, row_means
 from .scores import LEVEL
 from ..verdicts import Estimate, Finding, Truth, all_of, any_of, at_least
 
-# %% ../../../nbs/studies/bnn/coverage_claims.ipynb #4cca4a01
+# %% ../../../nbs/studies/bnn/coverage_claims.ipynb #91af8d79
 SGMCMC = [method for method, spec in METHODS.items() if "minibatches" in spec.options]
 
 
@@ -29,7 +29,7 @@ def _needs_ten_to_deny(holds: Truth, table: Floats) -> Truth:
 def picp_varies(e: Evidence) -> Finding:
     picp = e.table("picp", e.cells(ALL))
     span = bootstrap(
-        lambda t: np.nanmedian(np.ptp(np.nanquantile(t, [0.05, 0.95], axis=1), axis=0)), picp
+        lambda t: np.nanmedian(np.ptp(np.quantile(t, [0.05, 0.95], axis=1), axis=0)), picp
     )
     return Finding(
         _needs_ten_to_deny(span.above(0.1), picp), f"Median 5–95% range of PICP: {span:.3f}"
@@ -44,7 +44,13 @@ def control_variates_fail(e: Evidence) -> Finding:
         holds, f"Of {q2.size:,} fits, {diverged} diverged and {negative} had a negative Q²"
     )
 
-# %% ../../../nbs/studies/bnn/coverage_claims.ipynb #9e925966
+# %% ../../../nbs/studies/bnn/coverage_claims.ipynb #e183b5c1
+def _above(e: Evidence, mcp: Estimate, threshold: float) -> Truth:
+    cut = e.view.cells.cuts[e.view.cells.method.isin(SGMCMC)].any()
+    holds = mcp.above(threshold)
+    return holds if holds == mcp.above(threshold - 0.01 * cut) else None
+
+
 def step_size_matters(e: Evidence) -> Finding:
     cells = e.cells(SGMCMC)
     picp, series = e.table("picp", cells), cells.groupby("series").indices.values()
@@ -56,47 +62,45 @@ def step_size_matters(e: Evidence) -> Finding:
     span = bootstrap(lambda t: np.nanmedian(np.diff(extremes(t))), picp)
     top = bootstrap(lambda t: np.nanmedian(extremes(t)[:, 1]), picp)
     evidence = f"In the median series MCP spans {span:.2f}, and reaches {top:.3f}"
-    return Finding(all_of([span.above(0.3), top.above(LEVEL)]), evidence)
+    return Finding(all_of([span.above(0.3), _above(e, top, LEVEL)]), evidence)
 
 
 def cycles_lower_coverage(e: Evidence) -> Finding:
     changes = {}
     for method in ("sgld", "sghmc"):
         cells = e.cells([method, f"c{method}"])
-        plain, cyclical = cells[cells.method == method], cells[cells.method != method]
-        pairs = cyclical.merge(plain, on="step_size", suffixes=("", "_plain")).assign(
-            datasets=cells.datasets.min()
-        )
-        change = e.table("picp", pairs) - e.table("picp", pairs.assign(run=pairs.run_plain))
+        picp, plain = e.table("picp", cells), (cells.method == method).to_numpy()
+        change = picp[~plain] - np.tile(picp[plain], (len(CYCLES), 1))  # series by series
         changes[LOOKS[method].label] = bootstrap(np.nanmean, change)
     evidence = "Change in MCP: " + ", ".join(f"{label} {c:+.3f}" for label, c in changes.items())
     return Finding(all_of(change.below(0) for change in changes.values()), evidence)
 
-# %% ../../../nbs/studies/bnn/coverage_claims.ipynb #4cc0fcd9
+# %% ../../../nbs/studies/bnn/coverage_claims.ipynb #9070acea
 def _scores(e: Evidence, method: str, score: str = "picp") -> list[Estimate]:
     return row_means(e.table(score, e.cells([method])))
 
 
-def _near(mcp: Estimate) -> Truth:
-    return all_of([mcp.above(LEVEL - 0.02), mcp.below(LEVEL + 0.02)])
+def _near(e: Evidence, mcp: Estimate) -> Truth:
+    too_high = _above(e, mcp, LEVEL + 0.02)
+    return all_of([_above(e, mcp, LEVEL - 0.02), None if too_high is None else not too_high])
 
 
 def tuning_reaches_target(e: Evidence) -> Finding:
     mcps = {method: _scores(e, method) for method in ALL}
-    reach = [any_of(map(_near, found)) for found in mcps.values()]
+    reach = [any_of(_near(e, mcp) for mcp in found) for found in mcps.values()]
     close = sum(any(abs(m.value - LEVEL) < 0.02 for m in found) for found in mcps.values())
     parts = [at_least(3, reach)]
     evidence = f"Methods within 0.02 at some step size: {close} ({reach.count(True)} beyond doubt)"
     for method in ("ensemble", "sgld-svrg"):
         steps = list(zip(mcps[method], _scores(e, method, "q2"), strict=True))
-        holds = any_of(all_of([_near(mcp), q2.above(0.98)]) for mcp, q2 in steps)
+        holds = any_of(all_of([_near(e, mcp), q2.above(0.98)]) for mcp, q2 in steps)
         small = method == "ensemble" and e.cells([method]).cuts.any()
         parts.append(None if small and holds is False else holds)
         for mcp, q2 in sorted(steps, key=lambda step: abs(step[0].value - LEVEL))[:1]:
             evidence += f". {LOOKS[method].label} at its nearest: MCP {mcp:.3f}, Q² {q2:.3f}"
     return Finding(all_of(parts), evidence)
 
-# %% ../../../nbs/studies/bnn/coverage_claims.ipynb #817377f0
+# %% ../../../nbs/studies/bnn/coverage_claims.ipynb #9815add9
 def _highest(found: list[Estimate]) -> Estimate:
     return max(found, key=lambda estimate: estimate.value, default=Estimate(np.nan))
 
@@ -113,11 +117,14 @@ def swag_undercovers(e: Evidence) -> Finding:
 def dropout_undercovers(e: Evidence) -> Finding:
     mcps = row_means(e.table("picp", e.cells(["dropout"]).query("option <= 0.3")))
     evidence = f"Highest MCP {_highest(mcps):.3f} (published: 0.85)"
-    return Finding(all_of(mcp.below(LEVEL - 0.02) for mcp in mcps), evidence)
+    return Finding(all_of(mcp.below(LEVEL - 0.02) for mcp in mcps) if mcps else None, evidence)
 
 
 def laplace_overcovers(e: Evidence) -> Finding:
-    laplace, psgld = _highest(_scores(e, "la-kfac")), [m.above(LEVEL) for m in _scores(e, "psgld")]
+    laplace, psgld = (
+        _highest(_scores(e, "la-kfac")),
+        [_above(e, m, LEVEL) for m in _scores(e, "psgld")],
+    )
     evidence = (
         f"LA-KFAC's MCP {laplace:.3f} (published: 0.99). pSGLD is above 0.95 at "
         f"{psgld.count(True)} step sizes, and may be at {psgld.count(None)} more"

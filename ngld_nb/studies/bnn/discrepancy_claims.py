@@ -6,7 +6,7 @@
 __all__ = ['GROUPS', 'rank_correlation', 'spaces_differ', 'closest_to_hmc', 'maps_are_ordered', 'structure_recurs', 'ksd_ranking',
            'ksd_varies', 'ksd_ignores_coverage', 'ksd_misses_weights']
 
-# %% ../../../nbs/studies/bnn/discrepancy_claims.ipynb #b998ece5
+# %% ../../../nbs/studies/bnn/discrepancy_claims.ipynb #26158e13
 from itertools import combinations
 from typing import Any
 
@@ -17,12 +17,11 @@ from ...metrics.inputs import Floats
 from ...runs.store import Record
 from .cells import pathology_record, placed
 from .evidence import ALL, Evidence, bootstrap
-from .inference import KSD_SETS
 from .problems import PROBLEMS
 from .scores import LEVEL
-from ..verdicts import Finding, NotRun, all_of, mean_of
+from ..verdicts import Estimate, Finding, NotRun, all_of, mean_of
 
-# %% ../../../nbs/studies/bnn/discrepancy_claims.ipynb #05f07b84
+# %% ../../../nbs/studies/bnn/discrepancy_claims.ipynb #adbcd13e
 def rank_correlation(a: Any, b: Any) -> float:
     """Spearman's, over the pairs in which both are known."""
     return float(pd.DataFrame(np.c_[a, b]).corr("spearman").to_numpy()[0, 1])
@@ -37,10 +36,8 @@ def spaces_differ(e: Evidence) -> Finding:
     found = [rank_correlation(s.mmd_weights, s.mmd_functions) for s in _series(cells)]
     if not found:
         raise NotRun("HMC could not be tuned, so there is no reference.")
-    evidence = (
-        f"Median rank correlation {np.median(found):.2f} ({min(found):.2f} to {max(found):.2f})"
-    )
-    return Finding(bool(np.median(found) < 0.7), evidence)
+    median = Estimate(pd.Series(found).median())
+    return Finding(median.below(0.7), f"Median rank correlation {median:.2f}")
 
 
 def closest_to_hmc(problems: list[Evidence]) -> Finding:
@@ -51,11 +48,13 @@ def closest_to_hmc(problems: list[Evidence]) -> Finding:
             raise NotRun("HMC could not be tuned, so there is no reference.")
         nearest[PROBLEMS[e.view.problem].label] = cells.iloc[cells.mmd_functions.argmin()]
     wins = sum(cell.method.endswith(("svrg", "ensemble")) for cell in nearest.values())
+    small = any(e.cells(["ensemble"]).cuts.any() for e in problems)
     return Finding(
-        wins >= 3, "Closest: " + ", ".join(f"{c.series} on {p}" for p, c in nearest.items())
+        wins >= 3 or (None if small else False),
+        "Closest: " + ", ".join(f"{c.series} on {p}" for p, c in nearest.items()),
     )
 
-# %% ../../../nbs/studies/bnn/discrepancy_claims.ipynb #ac526179
+# %% ../../../nbs/studies/bnn/discrepancy_claims.ipynb #bf909c21
 def _order(series: pd.DataFrame) -> float:
     points = series[["x", "y"]].to_numpy(float)
     along = np.linalg.svd(points - points.mean(0), full_matrices=False)[0][:, 0]
@@ -65,7 +64,7 @@ def _order(series: pd.DataFrame) -> float:
 def maps_are_ordered(e: Evidence) -> Finding:
     e.compared(ALL)
     weights, functions = (
-        np.median(
+        np.nanmedian(
             [
                 _order(s)
                 for s in _series(
@@ -76,7 +75,7 @@ def maps_are_ordered(e: Evidence) -> Finding:
         for space in ("weights", "functions")
     )
     evidence = f"Median rank correlation: {weights:.2f} for weights, {functions:.2f} for functions"
-    return Finding(bool(weights > 0.9 > functions), evidence)
+    return Finding(all_of([Estimate(weights).above(0.9), Estimate(functions).below(0.9)]), evidence)
 
 
 def _weight_mmd(e: Evidence) -> pd.DataFrame:
@@ -94,9 +93,12 @@ def structure_recurs(problems: list[Evidence]) -> Finding:
         shared = a.index.intersection(b.index)
         pairs = np.triu_indices(len(shared), 1)
         found.append(rank_correlation(*(m.loc[shared, shared].to_numpy()[pairs] for m in (a, b))))
-    return Finding(min(found) > 0.7, f"Rank correlations from {min(found):.2f} to {max(found):.2f}")
+    return Finding(
+        all_of(Estimate(rho).above(0.7) for rho in found),
+        f"Rank correlations from {min(found):.2f} to {max(found):.2f}",
+    )
 
-# %% ../../../nbs/studies/bnn/discrepancy_claims.ipynb #8612daef
+# %% ../../../nbs/studies/bnn/discrepancy_claims.ipynb #149191d1
 GROUPS = {
     "SWAG": ["swag"],
     "ensembles": ["ensemble"],
@@ -110,7 +112,7 @@ GROUPS = {
 
 def _log_ksd(e: Evidence) -> dict[str, Floats]:
     cells = e.compared([method for methods in GROUPS.values() for method in methods])
-    table = e.table("log_ksd", cells)[:, :KSD_SETS]
+    table = e.table("log_ksd", cells)
     return {group: table[cells.method.isin(methods)] for group, methods in GROUPS.items()}
 
 

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['LEAST_SETS', 'ALL', 'bootstrap', 'row_means', 'Evidence']
 
-# %% ../../../nbs/studies/bnn/evidence.ipynb #14995b1d
+# %% ../../../nbs/studies/bnn/evidence.ipynb #f9bb850d
 import math
 import warnings
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +19,8 @@ import pandas as pd
 from ...metrics.inputs import Floats
 from .cells import View
 from .comparison import ksd_at
-from .config import METHODS, configure, expand
+from .config import CYCLES, DROPOUTS, METHODS, configure, expand, step_grid
+from .inference import KSD_SETS
 from .problems import PROBLEMS
 from .scores import inside
 from ..verdicts import Estimate, NotRun, mean_of
@@ -51,9 +52,15 @@ def row_means(table: Floats) -> list[Estimate]:
         if row
     ]
 
-# %% ../../../nbs/studies/bnn/evidence.ipynb #c862f93a
+# %% ../../../nbs/studies/bnn/evidence.ipynb #571ce7b8
 ALL = [method for method in METHODS if method != "hmc"]
 _GRID = pd.Series([config.method for config in expand({})]).value_counts()
+
+
+def _on_grid(c: dict[str, Any]) -> bool:
+    steps = step_grid(c["problem"], c["method"])
+    usual = c["cycle"] in (None, *CYCLES) and c["dropout"] in (None, *DROPOUTS)
+    return usual and (not steps or c["step_size"] in steps)
 
 
 def _full_length(config: dict[str, Any]) -> bool:
@@ -65,10 +72,12 @@ def _full_length(config: dict[str, Any]) -> bool:
 @dataclass(frozen=True)
 class Evidence:
     view: View
+    sizes: list[int] = field(default_factory=list)  # training sets in each table handed out
 
     def cells(self, methods: Collection[str]) -> pd.DataFrame:
         cells = self.view.cells[self.view.cells.method.isin(methods)]
-        cells = cells.loc[[_full_length(self.view.records[run]["config"]) for run in cells.run]]
+        configs = (self.view.records[run]["config"] for run in cells.run)
+        cells = cells.loc[[_on_grid(config) and _full_length(config) for config in configs]]
         if short := [m for m in methods if (cells.method == m).sum() < _GRID[m]]:
             which = "the methods" if len(short) > 3 else ", ".join(short)
             raise NotRun(f"{PROBLEMS[self.view.problem].label} lacks the full grid of {which}.")
@@ -100,7 +109,12 @@ class Evidence:
             }
         return {score: pd.DataFrame(rows, dtype=float).T for score, rows in found.items()}
 
+    def shared(self, cells: pd.DataFrame) -> list[int]:
+        sets = (set(self.view.records[run]["sets"]) for run in cells.run)
+        return sorted(map(int, set.intersection(*sets)))
+
     def table(self, score: str, cells: pd.DataFrame) -> Floats:
         """ "picp", "q2" or "log_ksd": `(cells, training sets)`, with NaN where a fit diverged."""
-        sets = range(cells.datasets.min())
+        sets = [j for j in self.shared(cells) if score != "log_ksd" or j < KSD_SETS]
+        self.sizes.append(len(sets))
         return self._by_set[score].reindex(index=cells.run, columns=sets).to_numpy(float)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plan', 'Left', 'left_to_do', 'sweep']
 
-# %% ../../../nbs/studies/bnn/sweeps.ipynb #7e05148a
+# %% ../../../nbs/studies/bnn/sweeps.ipynb #3d012831
 import time
 from dataclasses import dataclass
 from itertools import chain
@@ -13,11 +13,11 @@ from itertools import chain
 from ...runs.progress import Progress, say
 from ...runs.settings import PathLike, Settings
 from ...runs.store import Store
-from ...runs.workers import Job, open_workers
+from ...runs.workers import Job
 from .comparison import Comparison, comparing, comparisons
 from .config import Config, expand
 from .pathologies import run_ksd
-from .runner import Result, fits, missing_sets, placement, result_of, seconds
+from .runner import Result, crew, fits, missing_sets, result_of, seconds
 
 # %% ../../../nbs/studies/bnn/sweeps.ipynb #1aefb654
 def plan(settings: Settings, preset: str) -> dict[Config, int]:
@@ -41,7 +41,7 @@ def left_to_do(configs: dict[Config, int], store: Store, verify: bool = True) ->
             sets[config].add(0)
     return Left(sets, pending)
 
-# %% ../../../nbs/studies/bnn/sweeps.ipynb #fae4cc14
+# %% ../../../nbs/studies/bnn/sweeps.ipynb #163d530c
 def sweep(
     preset: str,
     *,
@@ -61,13 +61,12 @@ def sweep(
         return []
     left = left_to_do(configs, store)
     count, total = sum(map(len, left.sets.values())), sum(configs.values())
-    device, at_most = placement(device, scheduler, count + len(left.comparisons))
     say(f"{total - count:,} of {total:,} fits (a configuration on a training set) are done.")
     work = sum(seconds(config) * len(sets) for config, sets in left.sets.items())
     progress = Progress(work + sum(comparison.seconds for comparison in left.comparisons))
-    first = fits({c: sets & {0} for c, sets in left.sets.items()}, store, device, progress)
-    later = fits({c: sets - {0} for c, sets in left.sets.items()}, store, device, progress)
-    with open_workers(scheduler, at_most) as workers:
+    with crew(device, scheduler, count + len(left.comparisons)) as (workers, device):
+        first = fits({c: s & {0} for c, s in left.sets.items()}, store, device, progress)
+        later = fits({c: s - {0} for c, s in left.sets.items()}, store, device, progress)
 
         def ready() -> list[tuple[str, Job]]:
             untried = (c for c in comparisons(store, configs) if c.name not in workers.failures)

@@ -8,12 +8,13 @@ __all__ = ['MNIST', 'LENET5', 'RESNET', 'NLL', 'ECE', 'AUC', 'ABSTRACT', 'TABLE_
            'OUT_OF_DISTRIBUTION', 'RULES', 'Rule', 'highest', 'lowest', 'gain', 'nll_gain', 'reproduces', 'most_wins',
            'at_equal_time', 'sgld_fails', 'entropy_follows_error', 'claims_table']
 
-# %% ../../../nbs/studies/eksgld/claims.ipynb #03c6bc55
+# %% ../../../nbs/studies/eksgld/claims.ipynb #e68ea287
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from ...runs.store import Record
@@ -137,9 +138,9 @@ TABLE_2 = [
     Rule("Table 2: EKSGLD has the best AUCμ.", "Its AUCμ is the highest.", lowest(AUC, "eksgld")),
 ]
 
-# %% ../../../nbs/studies/eksgld/claims.ipynb #b6c4ce90
+# %% ../../../nbs/studies/eksgld/claims.ipynb #f4031022
 def at_equal_time(s: Setting) -> Finding:
-    seconds = min(s.estimate(method, TIME).value for method in METHODS)
+    seconds = np.nanmin([s.estimate(method, TIME).value for method in METHODS])
     return s.leads(["eksgld"], accuracy_after(seconds), slack=0.5)
 
 
@@ -168,7 +169,7 @@ LEARNING = [
     Rule("Figure 1: SGLD fails.", "Its accuracy is below 30%.", sgld_fails, RESNET),
     Rule(
         "Figure 1: EKSGLD takes longest.",
-        "Its training time is the highest.",
+        "Its training time, on a machine whose load varies, is the highest.",
         highest(TIME, "eksgld"),
     ),
     Rule(
@@ -318,14 +319,18 @@ OUT_OF_DISTRIBUTION = [
     ),
 ]
 
-# %% ../../../nbs/studies/eksgld/claims.ipynb #29b19243
+# %% ../../../nbs/studies/eksgld/claims.ipynb #a21fd81a
 RULES = [*ABSTRACT, *TABLE_2, *LEARNING, *CONFIDENCE, *ROTATION, *OUT_OF_DISTRIBUTION]
 
 
 def _tested(rule: Rule, s: Setting) -> Finding:
     holds, evidence = rule.test(s)
-    seeds = min(len(s.runs(method)) for method in METHODS)
+    runs = {method: runs for method in METHODS if (runs := s.runs(method))}
+    seeds = min(map(len, runs.values()))
     scale = f"{seeds} seeds" if seeds > 1 else "One seed, so the uncertainty is assumed"
+    for method, found in runs.items():
+        if diverged := sum(run["status"] == "diverged" for run in found):
+            scale += f". {name(method)} diverged in {diverged} of {len(found)}"
     return Finding(holds, f"{evidence[0].upper()}{evidence[1:]}. {scale}.")
 
 

@@ -6,7 +6,7 @@
 __all__ = ['ACCURACY', 'TIME', 'Score', 'metric', 'rotated', 'kept', 'accuracy_after', 'estimate', 'name', 'others', 'Setting',
            'both']
 
-# %% ../../../nbs/studies/eksgld/evidence.ipynb #22507a2a
+# %% ../../../nbs/studies/eksgld/evidence.ipynb #1f982fc8
 import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -16,16 +16,18 @@ import numpy as np
 
 from ...plots import LOOKS
 from ...runs.store import Record
-from .arms import Arm, select
+from .arms import Arm, command, select
 from .recipes import METHODS
 from ..verdicts import Estimate, Finding, NotRun, all_of, mean_of
 
-# %% ../../../nbs/studies/eksgld/evidence.ipynb #5bb446b5
+# %% ../../../nbs/studies/eksgld/evidence.ipynb #6f86b840
 class Score(NamedTuple):
     label: str
     of: Callable[[Record], float]
     style: str = ".2f"
     share: bool = True
+    rows: Callable[[Record], float] = lambda run: run["config"]["test_size"]  # that a share is of
+    diverged: float = math.nan  # what a run that diverged scores
 
 
 def metric(name: str, label: str) -> Score:
@@ -45,14 +47,20 @@ def rotated(name: str, label: str, at: Any = slice(1, None)) -> Score:
 
 
 def kept(name: str, label: str, at: Any = slice(1, 10)) -> Score:
-    def of(run: Record) -> float:
-        curves = {key: np.array(values)[at] for key, values in run["last"]["thresholds"].items()}
-        if name != "accuracy":
-            return float(100 * curves[name].mean() / run["config"]["test_size"])
-        values = curves[name][curves["count"] > 0]
-        return float(100 * values.mean()) if values.size else math.nan
+    def curve(run: Record, key: str) -> Any:
+        return np.array(run["last"]["thresholds"][key])[at]
 
-    return Score(label, of)
+    def mean_over_enough(run: Record, values: Any) -> float:
+        enough = curve(run, "count") >= 100
+        return float(values[enough].mean()) if enough.any() else math.nan
+
+    if name != "accuracy":
+        return Score(label, lambda r: 100 * curve(r, name).mean() / r["config"]["test_size"])
+    return Score(
+        label,
+        lambda r: 100 * mean_over_enough(r, curve(r, name)),
+        rows=lambda r: mean_over_enough(r, curve(r, "count").clip(min=1) ** -0.5) ** -2,
+    )
 
 
 def _seconds(run: Record) -> Any:
@@ -67,19 +75,22 @@ def accuracy_after(seconds: float) -> Score:
     return Score(f"accuracy (%) after {seconds:.0f} s", of)
 
 
-ACCURACY = Score("accuracy (%)", lambda r: 100 * r["metrics"]["accuracy"])
+ACCURACY = Score("accuracy (%)", lambda r: 100 * r["metrics"]["accuracy"], diverged=10)
 TIME = Score("training seconds", lambda r: _seconds(r)[-1], ".0f", False)
 
-# %% ../../../nbs/studies/eksgld/evidence.ipynb #884d63bb
+# %% ../../../nbs/studies/eksgld/evidence.ipynb #f15bdbe7
 def estimate(runs: list[Record], score: Score) -> Estimate:
-    found = mean_of([score.of(run) for run in runs])
-    if score.share:
-        p, n = found.value / 100, runs[0]["config"]["test_size"]
-        binomial = Estimate(found.value, 100 * math.sqrt(max(p * (1 - p), 1 / n) / n))
-        return found if len(runs) > 1 and found.margin > binomial.margin else binomial
-    return found if len(runs) > 1 else Estimate(found.value, abs(found.value) / 4)
+    finished = [run for run in runs if run["status"] == "finished"]
+    found = mean_of([score.of(run) if run in finished else score.diverged for run in runs])
+    if not score.share:
+        return found if len(runs) > 1 else Estimate(found.value, abs(found.value) / 4)
+    p, n = found.value / 100, min(map(score.rows, finished), default=math.inf)
+    binomial = Estimate(found.value, 100 * math.sqrt(max(p * (1 - p), 1 / n) / n))
+    if len(runs) == 1:
+        return Estimate(found.value, 2 * binomial.error)
+    return found if found.margin > binomial.margin else binomial
 
-# %% ../../../nbs/studies/eksgld/evidence.ipynb #9fe78858
+# %% ../../../nbs/studies/eksgld/evidence.ipynb #0574f342
 def name(method: str) -> str:
     return LOOKS[method].label
 
@@ -101,12 +112,12 @@ class Setting:
 
     def runs(self, method: str) -> list[Record]:
         found = select(self.arms, model=self.model, method=method, variant="released")
-        if not (runs := [run for arm in found if not arm.departures for run in arm.finished]):
-            raise NotRun(f"There is no finished run of released {name(method)} at full length.")
-        return runs
+        return [run for arm in found if not arm.departures for run in arm.runs]
 
     def estimate(self, method: str, score: Score) -> Estimate:
-        return estimate(self.runs(method), score)
+        if not (runs := self.runs(method)):
+            raise NotRun(f"A full run of {name(method)} is missing: {command(self.model, method)}")
+        return estimate(runs, score)
 
     def leads(
         self,

@@ -78,7 +78,7 @@ def stint(
         torch.save(snapshot(run), saved := io.BytesIO())
     return {chosen.type: torch.load(io.BytesIO(saved.getvalue()), "cpu", weights_only=True)}, None
 
-# %% ../../../nbs/studies/eksgld/sweeps.ipynb #720fdd64
+# %% ../../../nbs/studies/eksgld/sweeps.ipynb #162fb543
 def _job(config: Config, store: Store, root: Path, device: str, progress: Progress) -> Job:
     with store.claim_if_free(config.name) as folder:
         if folder is None or store.find(config.name, asdict(config)):
@@ -86,8 +86,9 @@ def _job(config: Config, store: Store, root: Path, device: str, progress: Progre
         states = {kind: saved_state(folder / f"checkpoint-{kind}.pt") for kind in ("cpu", "cuda")}
         outcome, counted, per_epoch = None, 0, seconds(config) / config.epochs
         while not outcome:
-            states, outcome = yield partial(stint, config, root, device, states, STINT)
-            for kind, state in states.items():
+            newer, outcome = yield partial(stint, config, root, device, states, STINT)
+            states |= newer
+            for kind, state in newer.items():
                 write_checkpoint(folder / f"checkpoint-{kind}.pt", state)
                 epoch = len(state["history"])
                 progress.advance((epoch - counted) * per_epoch, f"{config.name}, epoch {epoch}")
@@ -99,7 +100,7 @@ def _job(config: Config, store: Store, root: Path, device: str, progress: Progre
     note = f"{config.name}: {Result(folder, outcome[0])!r}"
     progress.advance((config.epochs - counted) * per_epoch, note, pause=0)
 
-# %% ../../../nbs/studies/eksgld/sweeps.ipynb #478255c5
+# %% ../../../nbs/studies/eksgld/sweeps.ipynb #4693e151
 def sweep(
     preset: str,
     *,
@@ -122,7 +123,8 @@ def sweep(
     missing = [c for c in configs if not store.find(c.name, asdict(c), announce=True)]
     say(f"{len(configs) - len(missing)} of {len(configs)} runs are already done.")
     with open_workers(scheduler, at_most=1 if on_gpu else len(missing)) as workers:
-        workers.submit(partial(check_ready, missing, root, device)).result()
+        if missing:
+            workers.check(partial(check_ready, missing, root, device))
         progress = Progress(sum(map(seconds, missing)))
         while missing:
             workers.run((c.name, _job(c, store, root, device, progress)) for c in missing)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Columns', 'ARTICLE', 'FURTHER', 'table2', 'comparison', 'table3', 'table4']
 
-# %% ../../../nbs/studies/eksgld/tables.ipynb #036741ce
+# %% ../../../nbs/studies/eksgld/tables.ipynb #2b79ba2d
 import math
 from collections.abc import Sequence
 from itertools import product
@@ -19,6 +19,7 @@ from ...plots import LOOKS
 from ngld_nb.studies.eksgld.arms import (
     SETTINGS,
     Arm,
+    command,
     models_in,
     published_row,
     published_table,
@@ -65,7 +66,7 @@ def _score(arm: Arm, metric: str) -> tuple[float, float]:
     mean, sd = arm.score(metric)
     return (100 * mean, 100 * sd) if metric.endswith("accuracy") else (mean, sd)
 
-# %% ../../../nbs/studies/eksgld/tables.ipynb #5f31de33
+# %% ../../../nbs/studies/eksgld/tables.ipynb #3bd2430f
 def table2(arms: list[Arm]) -> pd.DataFrame:
     rows: list[dict[str, Any]] = []
     for model, method, variant in product(models_in(arms), METHODS, VARIANTS):
@@ -83,7 +84,7 @@ def table2(arms: list[Arm]) -> pd.DataFrame:
                 row[metric], row[f"{metric}_sd"] = _score(arm, metric) if arm else (math.nan,) * 2
                 if metric in ARTICLE:
                     row[f"{metric}_published"] = published.get(metric)
-            rows.append(row)
+            rows.append(row | {"command": "" if arm else command(model, method, variant)})
     return pd.DataFrame(rows)
 
 # %% ../../../nbs/studies/eksgld/tables.ipynb #a41096e9
