@@ -19,8 +19,9 @@ from .comparison import ksd_at
 from .config import METHODS, REVISION, configure
 from .scores import kept, target_scores
 
-# %% ../../../nbs/studies/bnn/cells.ipynb #cf0fdffe
-NUMBERS = ["step_size", "mcp", "mcp_se", "ccp_mae", "q2", "ksd", "mmd_weights", "mmd_functions"]
+# %% ../../../nbs/studies/bnn/cells.ipynb #3b423b31
+NUMBERS = ["step_size", "mcp", "mcp_se", "ccp_mae", "q2", "mmd_weights", "mmd_functions"]
+NUMBERS += ["ksd", "ksd_low", "ksd_high"]
 COLUMNS = [
     "run",
     "compared",
@@ -75,7 +76,7 @@ def _chosen(records: dict[str, Record], problem: str, minibatches: str) -> dict[
     best = {_cell(runs[name]): name for name in sorted(runs, key=lambda name: _merit(runs[name]))}
     return {best[cell]: runs[best[cell]] for cell in sorted(best)}
 
-# %% ../../../nbs/studies/bnn/cells.ipynb #3815ab4e
+# %% ../../../nbs/studies/bnn/cells.ipynb #c2c1ffa6
 def _discrepancies(
     record: Record, comparison: Record | None, compared: dict[Any, str]
 ) -> dict[str, Any]:
@@ -85,7 +86,9 @@ def _discrepancies(
     profiles = [entry["ksd"] for entry in kept(record) if entry.get("ksd") and all(entry["ksd"])]
     found: dict[str, Any] = {"compared": name}
     if profiles and comparison["lengthscale"]:
-        found["ksd"] = np.mean([ksd_at(profile, comparison["lengthscale"]) for profile in profiles])
+        ksd = [ksd_at(profile, comparison["lengthscale"]) for profile in profiles]
+        found["ksd"] = np.mean(ksd)
+        found["ksd_low"], found["ksd_high"] = np.quantile(ksd, [0.05, 0.95])
     for space in ("weights", "functions"):
         runs = comparison[space]["runs"]
         if name in runs and hmc in runs:

@@ -6,12 +6,15 @@
 __all__ = ['ERROR', 'MCP', 'MAE', 'MMDS', 'KSD', 'FAMILIES', 'CURVES', 'OFF_SCALE', 'Score', 'series_style', 'on_scale',
            'not_run', 'titled', 'draw_curves', 'curves_figure']
 
-# %% ../../../nbs/studies/bnn/curves.ipynb #6b3b9bef
+# %% ../../../nbs/studies/bnn/curves.ipynb #39c7b044
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
+from matplotlib.ticker import FormatStrFormatter
 
 from ...plots import LOOKS, TARGET, new_figure
 from .cells import View
@@ -51,18 +54,20 @@ CURVES = {
     9: ([KSD], {name: methods for name, methods in FAMILIES.items() if methods != ["dropout"]}),
 }
 
-# %% ../../../nbs/studies/bnn/curves.ipynb #86f78642
+# %% ../../../nbs/studies/bnn/curves.ipynb #143a3dc5
 OFF_SCALE = 1e5  # times the median
-_OPTION_MARKERS = {10: "<", 100: ">", 1000: "X", 0.1: "o", 0.2: "^", 0.3: "s", 0.4: "d", 0.5: "P"}
+_OPTION_LOOKS = {  # a marker, and how far the method's colour is shaded
+    **{10: ("<", 0.25), 100: (">", 0.4), 1000: ("X", 0.55)},
+    **{0.1: ("o", 0), 0.2: ("^", 0.15), 0.3: ("s", 0.3), 0.4: ("d", 0.45), 0.5: ("P", 0.6)},
+}
 
 
 def series_style(cell: Any) -> dict[str, Any]:
     look = LOOKS[cell.method]
-    return {
-        "color": look.colour,
-        "marker": _OPTION_MARKERS.get(cell.option, look.marker),
-        "label": cell.series,
-    }
+    marker, shade = _OPTION_LOOKS.get(cell.option, (look.marker, 0))
+    rgb = np.array(to_rgb(look.colour))
+    contrast = float(rgb.mean() < 0.5)  # white for a dark colour, black for a light one
+    return {"color": to_hex(rgb + shade * (contrast - rgb)), "marker": marker, "label": cell.series}
 
 
 def on_scale(values: pd.Series) -> pd.Series:
@@ -90,7 +95,7 @@ def titled(size: tuple[float, float], number: int, view: View, problem: bool = T
     fig.suptitle(f"Figure {number}: {', '.join(parts)}{reduced}", weight="bold", size=10)
     return fig
 
-# %% ../../../nbs/studies/bnn/curves.ipynb #27582585
+# %% ../../../nbs/studies/bnn/curves.ipynb #64ad4fe6
 def draw_curves(ax: Axes, cells: pd.DataFrame, score: Score) -> Axes:
     if cells[score.column].isna().all():
         return not_run(
@@ -102,16 +107,16 @@ def draw_curves(ax: Axes, cells: pd.DataFrame, score: Score) -> Axes:
             for level in y.dropna():
                 ax.axhline(level, color=style["color"], linestyle="--", label=style["label"])
             continue
-        ax.plot(series.step_size, y, linestyle=LOOKS[first.method].line, markersize=4.5, **style)
-        if score == MCP:
-            ax.fill_between(
-                series.step_size,
-                y - series.mcp_se,
-                y + series.mcp_se,
-                color=style["color"],
-                alpha=0.12,
-                lw=0,
+        ax.plot(
+            series.step_size, y, linestyle=LOOKS[first.method].line, markersize=3.5, lw=1, **style
+        )
+        if score in (MCP, KSD):
+            band = (
+                (y - series.mcp_se, y + series.mcp_se)
+                if score == MCP
+                else (series.ksd_low, series.ksd_high)
             )
+            ax.fill_between(series.step_size, *band, color=style["color"], alpha=0.1, lw=0)
         failed, top = series.step_size[series.failed], ax.get_xaxis_transform()
         ax.plot(
             failed,
@@ -129,7 +134,7 @@ def draw_curves(ax: Axes, cells: pd.DataFrame, score: Score) -> Axes:
     ax.tick_params(axis="x", which="minor", labelbottom=False)
     return ax
 
-# %% ../../../nbs/studies/bnn/curves.ipynb #875e3478
+# %% ../../../nbs/studies/bnn/curves.ipynb #8a3622d3
 def curves_figure(number: int, view: View) -> Figure:
     scores, families = CURVES[number]
     fig = titled((max(2.8 * len(families), 7.5), 2.1 * len(scores) + 1.5), number, view)
@@ -171,4 +176,11 @@ def curves_figure(number: int, view: View) -> Figure:
             )
     for ax, score in zip(grid[:, 0], scores, strict=True):
         ax.set_ylabel(score.label)
+        low, high = ax.get_ylim()
+        if ax.get_yscale() == "log" and high < 40 * low:  # too short for powers of ten
+            ax.set_yticks(
+                [v for v in np.outer(10.0 ** np.arange(-9, 9), [1, 2, 5]).flat if low <= v <= high]
+            )
+            ax.yaxis.set_major_formatter(FormatStrFormatter("%g"))
+            ax.yaxis.set_minor_formatter("")
     return fig

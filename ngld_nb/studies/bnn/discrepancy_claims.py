@@ -98,7 +98,7 @@ def structure_recurs(problems: list[Evidence]) -> Finding:
         f"Rank correlations from {min(found):.2f} to {max(found):.2f}",
     )
 
-# %% ../../../nbs/studies/bnn/discrepancy_claims.ipynb #149191d1
+# %% ../../../nbs/studies/bnn/discrepancy_claims.ipynb #7a2eb674
 GROUPS = {
     "SWAG": ["swag"],
     "ensembles": ["ensemble"],
@@ -135,6 +135,8 @@ def ksd_varies(e: Evidence) -> Finding:
         return float(np.nanmedian(np.nanstd(table, axis=1)))
 
     tables = _log_ksd(e)
+    if tables["SVRG"].shape[1] < 2:
+        return Finding(None, "One training set shows no spread")
     ratios = {
         group: bootstrap(
             lambda a, b: np.divide(spread(a), spread(b)), tables[group], tables["SVRG"]

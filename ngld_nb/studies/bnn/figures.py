@@ -6,12 +6,13 @@
 __all__ = ['draw_coverage', 'coverage_figure', 'draw_problem', 'problems_figure', 'draw_map', 'map_figure', 'all_maps_figure',
            'ksd_coverage_figure', 'run_figure']
 
-# %% ../../../nbs/studies/bnn/figures.ipynb #ac1d6996
+# %% ../../../nbs/studies/bnn/figures.ipynb #65a68074
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 
 from ...checks import choice
 from ...plots import LOOKS, STYLE, TARGET, new_figure
@@ -73,13 +74,13 @@ def problems_figure() -> Figure:
         draw_problem(ax, training_set(name, 0)).set_title(f"{problem.label}: {problem.formula}")
     return fig
 
-# %% ../../../nbs/studies/bnn/figures.ipynb #94477ff5
+# %% ../../../nbs/studies/bnn/figures.ipynb #c5234b4d
 def _scatter(ax: Axes, view: View, cells: pd.DataFrame, x: str, y: str) -> Axes:
     why, cells = "not compared" if len(cells) else "not run", cells.dropna(subset=[x, y])
     for _, series in cells.groupby("series", sort=False):
         grid = step_grid(view.problem, series.method.iloc[0])
-        sizes = np.interp(series.step_size, grid, np.linspace(10, 70, 10)) if grid else 90
-        layer = 1 if grid else 2  # HMC and LA-KFAC lie on top
+        sizes = np.interp(series.step_size, grid, np.linspace(10, 70, 10)) if grid else 70
+        layer = {"hmc": 3, "la-kfac": 2}.get(series.method.iloc[0], 1)
         ax.scatter(
             series[x],
             series[y],
@@ -104,7 +105,7 @@ def draw_map(ax: Axes, view: View, space: str) -> Axes:
         ax.set_aspect("equal", adjustable="datalim")
     return _scatter(ax, view, cells, "x", "y")
 
-# %% ../../../nbs/studies/bnn/figures.ipynb #e4d1c70e
+# %% ../../../nbs/studies/bnn/figures.ipynb #46527f89
 def _with_legend(fig: Figure) -> Figure:
     legend = {
         label: h
@@ -112,13 +113,25 @@ def _with_legend(fig: Figure) -> Figure:
         for h, label in zip(*ax.get_legend_handles_labels(), strict=True)
     }
     if legend:
-        fig.legend(legend.values(), legend, loc="outside lower center", ncols=5, fontsize=8)
+        key = fig.legend(legend.values(), legend, loc="outside lower center", ncols=5, fontsize=8)
+        for handle in key.legend_handles:
+            handle.set(sizes=[30])  # type: ignore[union-attr]
     return fig
 
 
 def map_figure(number: int, view: View, space: str) -> Figure:
-    fig = titled((7.5, 5.4), number, view)
-    draw_map(fig.subplots(), view, space).set_title(f"MMD between {space}")
+    """The map, and beside it a closer look if most of its points are in one small part."""
+    points = placed(view, space)[["x", "y"]].dropna()
+    reach = (points - points.median()).abs().max(axis=1)
+    crowded = 0 < 4 * reach.quantile(0.7) < reach.max()
+    fig = titled((7.5 + 1.5 * crowded, 5.4), number, view)
+    whole, *closer = fig.subplots(1, 1 + crowded, squeeze=False)[0]
+    draw_map(whole, view, space).set_title(f"MMD between {space}")
+    for ax in closer:
+        (x, y), r = points.median(), reach.quantile(0.7)
+        draw_map(ax, view, space).set_aspect("equal", adjustable="box")
+        ax.set(xlim=(x - r, x + r), ylim=(y - r, y + r), title="The box, enlarged")
+        whole.add_patch(Rectangle((x - r, y - r), 2 * r, 2 * r, fill=False, color="grey", lw=0.8))
     return _with_legend(fig)
 
 
