@@ -18,7 +18,7 @@ install: .venv/.ok
 	touch $@
 
 lab: install
-	"$(BIN)/jupyter" lab nbs
+	"$(BIN)/jupyter" lab --notebook-dir . nbs/index.ipynb
 
 # Writes the package and the README from the notebooks, in the current folder. The README
 # lies one level above its notebook, so its links move with it.

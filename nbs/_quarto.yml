@@ -1,7 +1,8 @@
 project:
   type: website
   output-dir: _docs
-  resources: [katex/]
+  render: ["**/*.ipynb", "**/*.md", "!notebooks/"]  # those are the copies for Colab
+  resources: [katex/, notebooks/]
 
 format:
   html:

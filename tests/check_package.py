@@ -1,12 +1,9 @@
-"""The last commit, installed outside the checkout. `make check-package` runs these.
-
-Each environment is new, and borrows only the dependencies of this one, to save their download.
-"""
+"""The last commit, installed outside the checkout. `make check-package` runs these."""
 
 import os
+import shutil
 import subprocess
 import sys
-import sysconfig
 import zipfile
 
 import nbformat
@@ -25,20 +22,8 @@ def call(*command, cwd):
     return done.stdout
 
 
-def new_python(folder):
-    call(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
-    (packages,) = folder.glob("env/lib/*/site-packages")
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    python, find = (
-        folder / "env/bin/python",
-        "import importlib.util as u; print(u.find_spec('ngld_nb'))",
-    )
-    assert call(python, "-c", find, cwd=folder) == "None\n"
-    return python
-
-
 def installed(folder):
-    (package,) = folder.glob("env/lib/*/site-packages/ngld_nb")
+    package = next(folder.glob("env/lib/*/site-packages")) / "ngld_nb"
     files = (f for f in package.rglob("*") if f.is_file() and "__pycache__" not in f.parts)
     return {str(file.relative_to(package)): file.read_bytes() for file in files}
 
@@ -48,8 +33,11 @@ def from_wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     call("git", "clone", ROOT, "clone", cwd=folder)
     call(sys.executable, "-m", "pip", "wheel", "--no-deps", "./clone", cwd=folder)
-    call(new_python(folder), "-m", "pip", "install", *folder.glob("*.whl"), cwd=folder)
-    return folder
+    shutil.rmtree(folder / "clone")
+    call(sys.executable, "-m", "venv", "env", cwd=folder)
+    call("env/bin/pip", "install", "--no-compile", *folder.glob("*.whl"), cwd=folder)
+    yield folder
+    shutil.rmtree(folder / "env")  # gigabytes, with torch
 
 
 def test_the_wheel_carries_its_assets_and_no_results(from_wheel):
@@ -68,10 +56,16 @@ def test_the_quick_preset_writes_its_report(from_wheel):
     assert len(list(from_wheel.glob("results/*/claims.csv"))) == 2
 
 
-def test_published_notebooks_install_the_same_package_from_git_and_run(from_wheel, tmp_path):
-    python = new_python(tmp_path)
+def test_published_notebooks_install_the_same_package_from_git_and_run(from_wheel):
+    folder, files = from_wheel, installed(from_wheel)
+    call("env/bin/pip", "uninstall", "--yes", "ngld_nb", cwd=folder)
+    assert "__init__.py" in files.keys() - installed(folder).keys()
     for path in ("nbs/run_digits.ipynb", "nbs/tutorials/regression.ipynb"):
-        nbformat.write(standalone(path, Home(ROOT.as_uri(), HEAD)), tmp_path / "alone.ipynb")
-        call(python, "-m", "papermill", "alone.ipynb", "out.ipynb", cwd=tmp_path)
-        assert "image/png" in (tmp_path / "out.ipynb").read_text()
-    assert installed(tmp_path) == installed(from_wheel)
+        nbformat.write(standalone(path, Home(ROOT.as_uri(), HEAD)), folder / "alone.ipynb")
+        call("env/bin/papermill", "alone.ipynb", "out.ipynb", cwd=folder)
+        assert "image/png" in (folder / "out.ipynb").read_text()
+    assert installed(folder) == files
+
+    (folder / "results/report.html").unlink(missing_ok=True)
+    call("env/bin/ngld-nb", "reproduce", "--preset", "quick", cwd=folder)
+    assert (folder / "results/report.html").exists()

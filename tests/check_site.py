@@ -1,5 +1,6 @@
 """The built site, in headless Chromium. `make check-docs` builds it and runs these."""
 
+import re
 import shutil
 import threading
 from functools import partial
@@ -94,7 +95,7 @@ def test_equations_and_images_were_there_to_check(surveys):
 def test_internal_links_resolve(surveys, site):
     def resolves(link):
         path, fragment = map(unquote, urldefrag(link.removeprefix(site)))
-        if (page := path or "index.html") in surveys:
+        if (page := re.sub("(^|/)$", r"\1index.html", path)) in surveys:
             return not fragment or fragment in surveys[page]["ids"]
         copy = path.startswith("notebooks/") or not path.endswith((".ipynb", ".md"))
         return copy and (ROOT / "_docs" / path).is_file()

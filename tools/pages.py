@@ -70,7 +70,8 @@ def appendix(folder: str) -> str:
     if not (ROOT / folder / "claims.csv").exists():
         return ""
     text = "\n## Every verdict\n\n```{=html}\n"
-    for row in pd.read_csv(ROOT / folder / "claims.csv").map(escape).to_dict("records"):
+    claims = pd.read_csv(ROOT / folder / "claims.csv").map(escape).to_dict("records")
+    for row in sorted(claims, key=lambda row: row["verdict"] == "not run"):
         badge = f'<span class="verdict {row["verdict"].replace(" ", "-")}">{row["verdict"]}</span>'
         text += f"<details class='claim'><summary>{badge} {row['claim']}</summary>"
         text += f"<p><b>Criterion.</b> {row['criterion']}</p>"

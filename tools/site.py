@@ -2,6 +2,8 @@
 
 import argparse
 import ast
+import base64
+import io
 import posixpath
 import shutil
 import subprocess
@@ -13,6 +15,7 @@ from fastcore.nbio import mk_cell, read_nb, write_nb
 from nbdev import processors
 from nbdev.frontmatter import FrontmatterProc
 from nbdev.process import NBProcessor
+from PIL import Image
 
 from tools import pages
 from tools.colab import Home, copy_path, standalone, stands_alone
@@ -56,6 +59,22 @@ def _show_exports(cell: Any) -> None:
             cell.source = f'#| code-fold: true\n#| code-summary: "`{names or "Code"}`"\n{code}'
 
 
+def _inline_html(cell: Any) -> None:
+    """Quarto fetches jQuery from a CDN for any HTML output, so ours pass as Markdown."""
+    for data in (output.get("data", {}) for output in cell.outputs):
+        if html := data.pop("text/html", None):
+            data["text/markdown"] = ["```{=html}\n", *"".join(html).splitlines(True), "\n```"]
+
+
+def _size_images(cell: Any) -> None:
+    """Show a figure at 110 pixels to the inch, whatever resolution it was stored at."""
+    for output in cell.outputs:
+        if png := output.get("data", {}).get("image/png"):
+            with Image.open(io.BytesIO(base64.b64decode("".join(png)))) as image:
+                width, height = (round(110 * side / image.info["dpi"][0]) for side in image.size)
+            output["metadata"] = {"image/png": {"width": width, "height": height}}
+
+
 def _stage_notebook(path: str, home: Home | None) -> None:
     notebook = read_nb(ROOT / path)
     for cell in notebook.cells:
@@ -63,11 +82,14 @@ def _stage_notebook(path: str, home: Home | None) -> None:
             cell.source = _relinked(cell.source, path)
         elif cell.cell_type == "code":
             _show_exports(cell)
+            _inline_html(cell)
+            _size_images(cell)
     if home and stands_alone(path):
         copy = posixpath.relpath(copy_path(path), posixpath.dirname(on_site(path)) or ".")
         links = {"Open in Colab": home.colab_link(path), "Download this notebook": copy}
         anchors = [f'<a href="{url}">{text}</a>' for text, url in links.items() if url]
         notebook.cells.insert(1, mk_cell(" · ".join(anchors), "markdown"))
+        nbformat.write(standalone(path, home), _staged(copy_path(path)))
     steps = [FrontmatterProc, processors.strip_ansi, processors.rm_export]
     NBProcessor(nb=notebook, procs=steps, rm_directives="quarto").process()
     write_nb(notebook, _staged(path))
@@ -95,10 +117,6 @@ def build(home: Home | None) -> None:
     subprocess.run(["quarto", "render", str(STAGE), "--no-execute"], check=True)
     shutil.rmtree(SITE, ignore_errors=True)
     shutil.move(STAGE / "_docs", SITE)
-    for path in filter(stands_alone, notebooks()) if home else []:
-        assert home
-        (SITE / copy_path(path)).parent.mkdir(parents=True, exist_ok=True)
-        nbformat.write(standalone(path, home), SITE / copy_path(path))
 
 
 def main() -> None:

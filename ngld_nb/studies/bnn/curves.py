@@ -6,7 +6,7 @@
 __all__ = ['ERROR', 'MCP', 'MAE', 'MMDS', 'KSD', 'FAMILIES', 'CURVES', 'OFF_SCALE', 'Score', 'series_style', 'on_scale',
            'not_run', 'titled', 'draw_curves', 'curves_figure']
 
-# %% ../../../nbs/studies/bnn/curves.ipynb #39c7b044
+# %% ../../../nbs/studies/bnn/curves.ipynb #3f924196
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from matplotlib.ticker import FormatStrFormatter
 
 from ...plots import LOOKS, TARGET, new_figure
 from .cells import View
-from .config import step_grid
+from .config import CYCLES, DROPOUTS, step_grid
 from .problems import PROBLEMS
 from .scores import LEVEL
 
@@ -54,12 +54,11 @@ CURVES = {
     9: ([KSD], {name: methods for name, methods in FAMILIES.items() if methods != ["dropout"]}),
 }
 
-# %% ../../../nbs/studies/bnn/curves.ipynb #143a3dc5
+# %% ../../../nbs/studies/bnn/curves.ipynb #03eae87d
 OFF_SCALE = 1e5  # times the median
-_OPTION_LOOKS = {  # a marker, and how far the method's colour is shaded
-    **{10: ("<", 0.25), 100: (">", 0.4), 1000: ("X", 0.55)},
-    **{0.1: ("o", 0), 0.2: ("^", 0.15), 0.3: ("s", 0.3), 0.4: ("d", 0.45), 0.5: ("P", 0.6)},
-}
+_CYCLE_LOOKS = [("<", 0.25), (">", 0.4), ("X", 0.55)]  # a marker, and how far to shade the colour
+_DROPOUT_LOOKS = [("o", 0), ("^", 0.15), ("s", 0.3), ("d", 0.45), ("P", 0.6)]
+_OPTION_LOOKS = dict(zip(CYCLES + DROPOUTS, _CYCLE_LOOKS + _DROPOUT_LOOKS, strict=True))
 
 
 def series_style(cell: Any) -> dict[str, Any]:
