@@ -174,7 +174,7 @@ def _draw_sweep(ax: Axes, result: Record) -> None:
     ax.set(
         xlabel="Weight $w$ on the left mode", ylabel="KSD", xlim=(0, 1), title="I: KSD against $w$"
     )
-    ax.set_ylim(0, 1.15 * curves.max())
+    ax.set_ylim(0, 1.3 * curves.max())
     ax.legend(loc="upper right", ncols=2)
 
 

@@ -105,11 +105,12 @@ def _drawings(views: list[View]) -> dict[int, Callable[[], Figure]]:
 
 def _pathologies(records: dict[str, Record], path: Path) -> Html:
     if record := pathology_record(records):
-        return save_figure(pathology_figure(record), path) + table_html(pathology_table(record))
-    fig = new_figure((7.5, 1.5))
+        fig, table = pathology_figure(record), table_html(pathology_table(record))
+    else:
+        fig, table = new_figure((7.5, 1.5)), Html()
+        not_run(fig.subplots()).set_yticks([])
     fig.suptitle("Figure 11: KSD's pathologies", weight="bold", size=10)
-    not_run(fig.subplots()).set_yticks([])
-    return save_figure(fig, path)
+    return save_figure(fig, path) + table
 
 # %% ../../../nbs/studies/bnn/report.ipynb #0a0d7dbe
 def _figures(
