@@ -15,6 +15,7 @@ import papermill
 from filelock import FileLock
 from joblib import cpu_count
 from nbconvert import HTMLExporter
+from traitlets.config import Config
 
 from . import __version__
 from .checks import choice
@@ -44,7 +45,9 @@ def _execute(name: str, store: Path, **parameters: str | None) -> Path:
     copy = store / "notebooks" / f"{name}.ipynb"
     copy.parent.mkdir(parents=True, exist_ok=True)
     source = ASSETS / "nbs" / copy.name
-    papermill.execute_notebook(source, copy, {"out": str(store), **parameters}, progress_bar=False)
+    parameters = {"out": str(store), **parameters}
+    private = Config(KernelManager={"transport_encryption": "auto"})  # or the kernel warns
+    papermill.execute_notebook(source, copy, parameters, progress_bar=False, config=private)
     return copy
 
 

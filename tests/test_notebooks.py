@@ -105,7 +105,7 @@ def test_reproduce(tmp_path):
     assert status == 1 and "Unknown device 'tpu'" in output and "Traceback" not in output
 
     status, output = tool(*command, cwd=tmp_path)
-    assert status == 0, output
+    assert status == 0 and "without encryption" not in output, output
     page = (tmp_path / "store/report.html").read_text()
     assert "Warning" not in page
     assert "&lt;i&gt;Only&lt;/i&gt; a test" in page and "diverged at step" in page
