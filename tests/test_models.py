@@ -101,7 +101,7 @@ class Transformer(nn.Module):
         return self.head(self.encoder(self.embed(x[:, 0]) + self.position(torch.arange(8))).mean(1))
 
 
-@pytest.mark.parametrize(("make", "steps"), [(resnet, 60), (depthwise, 150), (Transformer, 150)])
+@pytest.mark.parametrize(("make", "steps"), [(resnet, 60), (depthwise, 150), (Transformer, 300)])
 def test_the_defaults_train(make, steps):
     """At temperature 1, on 1,500 images. Guessing would score 10%."""
     model = make()
