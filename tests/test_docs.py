@@ -62,7 +62,8 @@ def test_a_published_notebook_needs_nothing_beside_it(path):
         notebook = standalone(path, home)
         nbformat.validate(notebook)
         first = next(cell for cell in notebook.cells if cell.cell_type == "code")
-        assert first.source.endswith(f' @ git+{home.repository}@{home.ref}"')
+        assert first.source.endswith(f' "git+{home.repository}@{home.ref}"')
+        assert ('"blackjax>=' in first.source) == ("run_speed" in str(path))
         text = "\n".join(cell.source for cell in notebook.cells)
         assert not re.search(r"\]\((?!https://)|^#\||skip_exec", text, flags=re.MULTILINE)
         tagged = [cell for cell in notebook.cells if cell.metadata.get("tags") == ["parameters"]]

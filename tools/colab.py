@@ -1,6 +1,7 @@
 """Copies of the tutorials and run notebooks that work alone, in Colab or anywhere else."""
 
 import re
+import tomllib
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import nbformat
 from tools.links import ROOT, as_page, on_site, relink
 
 BRANCH = "gh-pages"  # Colab opens only what is in a GitHub repository, so the site is a branch
-EXTRAS = {"nbs/run_speed.ipynb": "[bench]"}
+EXTRAS = {"nbs/run_speed.ipynb": "bench"}
 
 
 def stands_alone(path: str) -> bool:
@@ -34,8 +35,11 @@ class Home:
             raise ValueError(f"The ref must be a commit, a tag or a branch, got {self.ref!r}.")
 
     def install_line(self, path: str) -> str:
-        package = f"ngld_nb{EXTRAS.get(path, '')}"
-        return f'%pip install --quiet "{package} @ git+{self.repository}@{self.ref}"'
+        # Extras are spelt out: pip 23 refuses "name[extra] @ URL" if the URL has no host.
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+        extra = project["optional-dependencies"][EXTRAS[path]] if path in EXTRAS else []
+        wanted = [*extra, f"git+{self.repository}@{self.ref}"]
+        return "%pip install --quiet " + " ".join(f'"{item}"' for item in wanted)
 
     def colab_link(self, path: str) -> str | None:
         """Colab's address for a notebook's copy, if the repository is on GitHub."""
