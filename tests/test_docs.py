@@ -78,6 +78,7 @@ def test_addresses_come_from_the_repository():
     )
     assert "(https://example.org/name/papers/uci/index.html)" in str(standalone(path, GITHUB))
     assert Home("file:///some/folder", "main").colab_link(path) is None
-    for repository, ref in [("owner/name", "main"), ('https://a/"b', "main"), ("file:///a", "$x")]:
+    urls, refs = ["owner/name", 'https://a/"b'], ["$x", "HEAD"]
+    for repository, ref in [(url, "main") for url in urls] + [("file:///a", ref) for ref in refs]:
         with pytest.raises(ValueError, match="must be"):
             Home(repository, ref)

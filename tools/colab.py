@@ -31,7 +31,7 @@ class Home:
                 f"The repository must be a URL that pip can clone, got {self.repository!r}. "
                 "Start it with https://, ssh:// or file://, and write a space as %20."
             )
-        if not re.fullmatch(r"[\w./+-]+", self.ref):
+        if not re.fullmatch(r"[\w./+-]+", self.ref) or self.ref == "HEAD":  # pip refuses HEAD
             raise ValueError(f"The ref must be a commit, a tag or a branch, got {self.ref!r}.")
 
     def install_line(self, path: str) -> str:
