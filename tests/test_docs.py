@@ -1,11 +1,16 @@
 """The README, the guide for contributors, the reading order and the notebooks for Colab."""
 
 import re
+from importlib import import_module
+from pathlib import Path
 
 import nbformat
 import pytest
+import torch
 import yaml
 from conftest import ROOT
+from nbdev.export import nb_export
+from test_layout import PUBLIC
 
 import ngld_nb
 from tools import pages
@@ -27,9 +32,19 @@ def test_the_readmes_example_has_ten_lines_and_is_the_one_that_is_run():
     assert [cell.source for cell in cells if cell.cell_type == "code"] == [example.strip()]
 
 
-def test_the_contributors_sampler_works():
-    namespace = {"__name__": __name__}
-    exec("\n".join(python_blocks("CONTRIBUTING.md")), namespace)
+def test_the_contributors_sampler_works(tmp_path, monkeypatch):
+    """Its two notebooks are exported apart, so each must have its own directives and imports."""
+    cells = python_blocks("CONTRIBUTING.md")
+    for part, sources in [("preconditioners", cells[:3]), ("optim", cells[3:])]:
+        notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
+        nbformat.write(notebook, tmp_path / f"{part}.ipynb")
+        nb_export(tmp_path / f"{part}.ipynb", tmp_path / "ngld_nb")
+        package = import_module(f"ngld_nb.{part}")
+        monkeypatch.setattr(
+            package, "__path__", [str(tmp_path / "ngld_nb" / part), *package.__path__]
+        )
+    namespace = {"AdaSGLD": import_module("ngld_nb.optim.adagrad").AdaSGLD, "nn": torch.nn}
+    exec(cells[-1], namespace)
     assert namespace["variance"](0.5) == pytest.approx(0.5, rel=namespace["tolerance"])
 
 
@@ -49,7 +64,10 @@ def test_the_reference_has_every_public_name():
     text = pages.reference()
     assert "### `Posterior.predict`" in text and "- `num_data`: N," in text
     assert "fit(make_model, data, *, likelihood='categorical'," in text
-    assert len(re.findall(r"^### ", text, flags=re.MULTILINE)) == 43
+    names = {name for names in PUBLIC.values() for name in names.split()}
+    assert names <= set(re.findall(r"^### `(\w+)`", text, flags=re.MULTILINE))
+    assert "mutual_information" in text and "GaussianPrediction.interval(level=0.95)" in text
+    assert "#### `GaussianPrediction.std`" in text and "ClassPrediction.of" not in text
 
 
 def test_the_citation_names_this_version():
@@ -68,6 +86,13 @@ def test_a_published_notebook_needs_nothing_beside_it(path):
         assert not re.search(r"\]\((?!https://)|^#\||skip_exec", text, flags=re.MULTILINE)
         tagged = [cell for cell in notebook.cells if cell.metadata.get("tags") == ["parameters"]]
         assert len(tagged) == ("run_" in path)
+
+
+def test_only_notebooks_that_use_a_gpu_ask_for_one():
+    published = filter(stands_alone, notebooks())
+    asking = {Path(p).stem for p in published if "accelerator" in standalone(p, GITHUB).metadata}
+    runs = {f"run_{name}" for name in ("all", "cifar", "digits", "mnist", "tuning")}
+    assert asking == runs | {"classifier", "regression"}
 
 
 def test_addresses_come_from_the_repository():

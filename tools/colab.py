@@ -11,6 +11,7 @@ from tools.links import ROOT, as_page, on_site, relink
 
 BRANCH = "gh-pages"  # Colab opens only what is in a GitHub repository, so the site is a branch
 EXTRAS = {"nbs/run_speed.ipynb": "bench"}
+CPU_ONLY = {f"nbs/run_{name}.ipynb" for name in ("ksd", "regression", "speed", "uci")}
 
 
 def stands_alone(path: str) -> bool:
@@ -66,5 +67,6 @@ def standalone(path: str, home: Home) -> Any:
         else:
             cell.source = re.sub(r"\[([^\]]*)\]\([^):]*\)", r"\1", cell.source)
     notebook.cells.insert(1, nbformat.v4.new_code_cell(home.install_line(path), id="install"))
-    notebook.metadata["accelerator"] = "GPU"
+    if path not in CPU_ONLY:
+        notebook.metadata["accelerator"] = "GPU"
     return notebook

@@ -9,6 +9,8 @@ from typing import Any
 
 import pandas as pd
 
+from ngld_nb.posterior.diagnosis import Diagnosis
+from ngld_nb.posterior.predictions import ClassPrediction, GaussianPrediction
 from tools.links import ROOT
 
 MODULES = ["", ".optim", ".metrics", ".chains", ".plots", ".studies.eksgld", ".studies.bnn"]
@@ -52,12 +54,25 @@ def _entry(name: str, thing: Any, level: int = 3) -> str:
     return text
 
 
+def _returned(kind: type) -> str:
+    """A class whose objects users receive and never make."""
+    name = kind.__name__
+    text = f"### `{name}`\n\n```python\n{_signature(name, kind)}\n```\n\n{_docstring(kind)}\n\n"
+    for member, thing in vars(kind).items():
+        if isinstance(thing, property):
+            text += f"#### `{name}.{member}`\n\n{_docstring(thing)}\n\n"
+        elif inspect.isfunction(thing) and not member.startswith("_"):
+            text += _entry(f"{name}.{member}", thing, level=4)
+    return text
+
+
 def reference() -> str:
     text = REFERENCE_HEAD
     for module in (import_module(f"ngld_nb{suffix}") for suffix in MODULES):
         text += f"\n## `{module.__name__}`\n\n"
         text += "".join(_entry(name, getattr(module, name)) for name in module.__all__)
-    return text
+    text += "\n## What a posterior returns\n\nThe arguments shown are the object's attributes.\n\n"
+    return text + "".join(map(_returned, (ClassPrediction, GaussianPrediction, Diagnosis)))
 
 
 def _figure_order(path: Path) -> tuple[int, str]:

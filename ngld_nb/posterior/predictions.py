@@ -85,6 +85,7 @@ class GaussianPrediction:
 
     @property
     def mean(self) -> Tensor:
+        """The point prediction: `(rows, ...)`."""
         return self.samples.mean(0)
 
     @property
