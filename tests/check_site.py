@@ -18,6 +18,8 @@ PHONE = {"width": 390, "height": 844}
 PAGES = [as_page(path) for path in [*notebooks(), *MARKDOWN, "nbs/reference.md"]]
 SURVEY = """() => {
   const all = query => [...document.querySelectorAll(query)];
+  const box = node => node.getBoundingClientRect();
+  const [search] = all('.quarto-search-button');
   const prose = document.querySelector('main').cloneNode(true);
   prose.querySelectorAll('pre, code, .katex, script').forEach(node => node.remove());
   return {
@@ -26,6 +28,9 @@ SURVEY = """() => {
       !m.querySelector('.katex') || m.querySelector('.katex-error')
       || m.innerHTML.includes('#cc0000')).map(m => m.textContent),
     raw: prose.textContent.match(/\\$\\S[^$]*\\$|\\]\\([^)]*\\)|#\\|/g) || [],
+    loose: prose.textContent.match(/\\d ± \\d/g) || [],
+    covered: all('header .breadcrumb-item').filter(crumb => box(crumb).right > box(search).left)
+      .map(crumb => crumb.textContent),
     images: all('img').length,
     broken: all('img').filter(image => !image.naturalWidth).map(image => image.src),
     links: all('a[href]').map(a => a.href),
@@ -82,7 +87,9 @@ def surveys(browser, site):
     return found
 
 
-@pytest.mark.parametrize("kind", ["faults", "untypeset", "raw", "broken", "overflow"])
+@pytest.mark.parametrize(
+    "kind", ["faults", "untypeset", "raw", "loose", "covered", "broken", "overflow"]
+)
 def test_no_page_has(kind, surveys):
     assert {page: survey[kind] for page, survey in surveys.items() if survey[kind]} == {}
 

@@ -35,6 +35,11 @@ def _staged(path: str) -> Path:
     return copy
 
 
+def _unbroken(text: str) -> str:
+    """`text` with no line break possible between a value and its error."""
+    return text.replace(" ± ", "\N{NO-BREAK SPACE}±\N{NO-BREAK SPACE}")
+
+
 def _relinked(text: str, source: str) -> str:
     """`text` with its links pointed at the site. Files that are not pages are copied there."""
 
@@ -63,7 +68,8 @@ def _inline_html(cell: Any) -> None:
     """Quarto fetches jQuery from a CDN for any HTML output, so ours pass as Markdown."""
     for data in (output.get("data", {}) for output in cell.outputs):
         if html := data.pop("text/html", None):
-            data["text/markdown"] = ["```{=html}\n", *"".join(html).splitlines(True), "\n```"]
+            lines = _unbroken("".join(html)).splitlines(True)
+            data["text/markdown"] = ["```{=html}\n", *lines, "\n```"]
 
 
 def _size_images(cell: Any) -> None:
@@ -79,7 +85,7 @@ def _stage_notebook(path: str, home: Home | None) -> None:
     notebook = read_nb(ROOT / path)
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
-            cell.source = _relinked(cell.source, path)
+            cell.source = _unbroken(_relinked(cell.source, path))
         elif cell.cell_type == "code":
             _show_exports(cell)
             _inline_html(cell)
@@ -96,7 +102,7 @@ def _stage_notebook(path: str, home: Home | None) -> None:
 
 
 def _stage_markdown(text: str, path: str) -> None:
-    title, _, body = _relinked(text, path).partition("\n")
+    title, _, body = _unbroken(_relinked(text, path)).partition("\n")
     _staged(path).write_text(f'---\ntitle: "{title.removeprefix("# ")}"\n---\n{body}', "utf-8")
 
 
