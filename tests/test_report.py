@@ -28,6 +28,8 @@ def test_table_2(records, tmp_path):
     (tmp_path / "<img src=x>/result.json").write_text("{")
     report = write_report(tmp_path)
     assert "Left out: &lt;img src=x&gt;. result.json is damaged" in report.overview.markup
+    shown = report.tables[2].markup
+    assert shown.index("LeNet-5") < shown.index("LeNet-4") < shown.index("ResNet-18")
 
     table = pd.read_csv(tmp_path / "eksgld/tables/table2.csv").query("status != 'not run'")
     diverged, pair, other = table.itertuples()

@@ -107,7 +107,7 @@ def write_report(out: PathLike | None = None, to: PathLike | None = None, note: 
     for number, table in tables.items():
         save_table(table, folder / "tables" / f"table{number}.csv")
     scores = further = Html()
-    for model in models_in(arms):
+    for model in sorted(models_in(arms), key=lambda model: not select(arms, model=model)):
         scores += text_html(SETTINGS[model], "h3") + table_html(comparison(arms, model))
         if select(arms, model=model):
             further += text_html(SETTINGS[model], "h3") + table_html(
