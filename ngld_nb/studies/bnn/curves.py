@@ -149,7 +149,7 @@ def curves_figure(number: int, view: View) -> Figure:
             )
             cells = cells[cells.method.isin(methods)]
             if (title, score.column) == ("MC dropout", "mmd_weights"):
-                ax.axis("off")  # dropout has no place in weight space
+                not_run(ax, "compared in\nfunction space only").axis("off")
                 continue
             handles, labels = draw_curves(ax, cells, score).get_legend_handles_labels()
             legend |= dict(zip(labels, handles, strict=True))
