@@ -51,6 +51,8 @@ class Estimate:
         return (self * -1).above(-threshold)
 
     def __format__(self, style: str) -> str:
+        if math.isnan(self.value):
+            return "undefined"
         margin = f" ± {self.margin:{style.lstrip('+')}}" if 0 < self.margin < math.inf else ""
         return f"{self.value:{style}}{margin}"
 

@@ -81,6 +81,8 @@ TIME = Score("training seconds", lambda r: _seconds(r)[-1], ".0f", False)
 # %% ../../../nbs/studies/eksgld/evidence.ipynb #f15bdbe7
 def estimate(runs: list[Record], score: Score) -> Estimate:
     finished = [run for run in runs if run["status"] == "finished"]
+    if len(finished) < len(runs) and math.isnan(score.diverged):
+        return Estimate(mean_of([score.of(run) for run in finished]).value, math.inf)
     found = mean_of([score.of(run) if run in finished else score.diverged for run in runs])
     if not score.share:
         return found if len(runs) > 1 else Estimate(found.value, abs(found.value) / 4)
@@ -132,7 +134,7 @@ class Setting:
         pairs = [(a, b) for a in leaders for b in found if b not in leaders]
         gaps = [(found[a] - found[b]) * sign + Estimate(slack) for a, b in pairs]
         a, b = pairs[_weakest(gaps)]
-        values = ", ".join(f"{name(m)} {found[m].value:{score.style}}" for m in (a, b))
+        values = ", ".join(f"{name(m)} {Estimate(found[m].value):{score.style}}" for m in (a, b))
         evidence = f"{score.label}: {values}; difference {found[a] - found[b]:+{score.style}}"
         return Finding(all_of(gap.above(0) for gap in gaps), evidence)
 
