@@ -1415,6 +1415,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'ngld_nb/studies/eksgld/figures.py'),
                                                 'ngld_nb.studies.eksgld.figures._note': ( 'studies/eksgld/figures.html#_note',
                                                                                           'ngld_nb/studies/eksgld/figures.py'),
+                                                'ngld_nb.studies.eksgld.figures._spread_out': ( 'studies/eksgld/figures.html#_spread_out',
+                                                                                                'ngld_nb/studies/eksgld/figures.py'),
                                                 'ngld_nb.studies.eksgld.figures.draw_panel': ( 'studies/eksgld/figures.html#draw_panel',
                                                                                                'ngld_nb/studies/eksgld/figures.py'),
                                                 'ngld_nb.studies.eksgld.figures.figure': ( 'studies/eksgld/figures.html#figure',

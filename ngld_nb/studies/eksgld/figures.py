@@ -16,6 +16,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import FixedLocator
 
 from ...plots import LOOKS, STYLE, draw_bins, new_figure
 from ...runs.store import Record
@@ -120,8 +121,24 @@ def draw_panel(ax: Axes, panel: Panel, arms: list[Arm]) -> Axes:
     ax.set(xlabel=panel.xlabel, ylabel=panel.ylabel)
     return ax
 
+# %% ../../../nbs/studies/eksgld/figures.ipynb #b7d0f519
+def _spread_out(ax: Axes, number: int) -> None:
+    if number == 1 and ax.dataLim.ymax > 98:
+        top = 100.1  # leaves a place for 100%
+        scale = (lambda y: -np.log(np.maximum(top - y, 1e-3)), lambda z: top - np.exp(-z))
+        ax.set_yscale("function", functions=scale)
+        ax.yaxis.set_major_locator(FixedLocator([0, 50, 80, 90, 95, 98, 99, 99.5, 100]))
+        ax.yaxis.set_major_formatter("{x:g}")
+        ax.autoscale(axis="y")
+    if number == 4:
+        ax.set_yscale("symlog", linthresh=1, linscale=0.4)
+        ax.autoscale(axis="y")
+
 # %% ../../../nbs/studies/eksgld/figures.ipynb #434db088
-def _note(arms: list[Arm]) -> str:
+def _note(arms: list[Arm], timed: bool) -> str:
+    hardware = {str(run["provenance"]["hardware"]) for arm in arms for run in arm.finished}
+    if not hardware:
+        return ""
     by_method, remarks = {arm["method"]: arm for arm in arms}, defaultdict(list)
     for method in METHODS:
         arm, look = by_method.get(method), LOOKS[method]
@@ -136,6 +153,8 @@ def _note(arms: list[Arm]) -> str:
         for remark, names in remarks.items()
         if remark
     ]
+    if timed and len(hardware) > 1:
+        lines.append("times are from unlike hardware or thread counts")
     return "\n".join(textwrap.fill(line, 52) for line in lines)
 
 
@@ -158,6 +177,8 @@ def figure(number: int, arms: list[Arm], variant: str = "released") -> Figure:
         for model in models_in(arms)
     }
     widths = [3.4 if any(arm.finished for arm in drawn) else 1.15 for drawn in columns.values()]
+    notes = {model: _note(drawn, timed=number == 1) for model, drawn in columns.items()}
+    pad = 8 + 9 * max(len(note.splitlines()) for note in notes.values())
     with plt.rc_context(STYLE):
         fig = new_figure((max(sum(widths), 7), 2.5 * len(panels) + 0.9))
         grid = fig.subplots(len(panels), len(columns), squeeze=False, width_ratios=widths)
@@ -165,18 +186,16 @@ def figure(number: int, arms: list[Arm], variant: str = "released") -> Figure:
             for ax, panel in zip(axes, panels, strict=True):
                 if any(arm.finished for arm in drawn):
                     draw_panel(ax, panel, drawn)
+                    if model == "lenet4":
+                        _spread_out(ax, number)
                 else:
                     ax.set(xticks=[], yticks=[], facecolor="#F3F3F3")
                     ax.spines[:].set_visible(False)
                     ax.text(
                         0.5, 0.5, "diverged" if drawn else "not run", ha="center", color="#555555"
                     )
-            note = _note(drawn) if any(arm.finished for arm in drawn) else ""
-            hardware = {str(run["provenance"]["hardware"]) for arm in drawn for run in arm.finished}
-            if number == 1 and len(hardware) > 1:
-                note = f"{note}\ntimes are from unlike hardware or thread counts".strip()
             axes[0].annotate(
-                note,
+                notes[model],
                 (0.5, 1.02),
                 xycoords="axes fraction",
                 ha="center",
@@ -184,9 +203,7 @@ def figure(number: int, arms: list[Arm], variant: str = "released") -> Figure:
                 size=7.5,
                 color="#555555",
             )
-            axes[0].set_title(
-                textwrap.fill(SETTINGS[model], int(11 * width)), pad=8 + 9 * len(note.splitlines())
-            )
+            axes[0].set_title(textwrap.fill(SETTINGS[model], int(11 * width)), pad=pad)
         compared = any(published_row(arm["model"], arm["method"]) for arm in arms if arm.finished)
         _legend(fig, published=compared and any(panel.published for panel in panels))
         fig.suptitle(f"Figure {number}, {variant} methods", weight="bold", size=10)
