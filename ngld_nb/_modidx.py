@@ -1243,6 +1243,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'ngld_nb/studies/eksgld/arms.py'),
                                              'ngld_nb.studies.eksgld.arms.Arm.status': ( 'studies/eksgld/arms.html#arm.status',
                                                                                          'ngld_nb/studies/eksgld/arms.py'),
+                                             'ngld_nb.studies.eksgld.arms.at_chance': ( 'studies/eksgld/arms.html#at_chance',
+                                                                                        'ngld_nb/studies/eksgld/arms.py'),
                                              'ngld_nb.studies.eksgld.arms.command': ( 'studies/eksgld/arms.html#command',
                                                                                       'ngld_nb/studies/eksgld/arms.py'),
                                              'ngld_nb.studies.eksgld.arms.group': ( 'studies/eksgld/arms.html#group',

@@ -113,6 +113,14 @@ def test_a_diverged_run_is_a_result():
     assert table.filter(like="by NLL", axis=0).verdict.tolist() == ["inconclusive"]
 
 
+def test_the_evidence_names_a_run_that_ended_at_chance():
+    records = world(*WORLDS[0], models=["lenet4"])
+    assert not claims_table(group(records)).evidence.str.contains("chance").any()
+    records[2]["metrics"]["accuracy"] = 0.1135
+    table = claims_table(group(records)).query("verdict != 'not run'")
+    assert len(table) and table.evidence.str.endswith("SGLD ended at chance in 1 of 2.").all()
+
+
 def test_a_few_kept_images_decide_nothing():
     records = world(*WORLDS[0], seeds=1, models=["lenet5"])
     curves = records[1]["last"]["thresholds"]

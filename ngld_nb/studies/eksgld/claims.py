@@ -18,7 +18,14 @@ import numpy as np
 import pandas as pd
 
 from ...runs.store import Record
-from .arms import ARTICLE_MODELS, SETTINGS, Arm, published_row, select
+from ngld_nb.studies.eksgld.arms import (
+    ARTICLE_MODELS,
+    SETTINGS,
+    Arm,
+    at_chance,
+    published_row,
+    select,
+)
 from ngld_nb.studies.eksgld.evidence import (
     ACCURACY,
     TIME,
@@ -331,6 +338,8 @@ def _tested(rule: Rule, s: Setting) -> Finding:
     for method, found in runs.items():
         if diverged := sum(run["status"] == "diverged" for run in found):
             scale += f". {name(method)} diverged in {diverged} of {len(found)}"
+        if guessing := sum(map(at_chance, found)):
+            scale += f". {name(method)} ended at chance in {guessing} of {len(found)}"
     return Finding(holds, f"{evidence[0].upper()}{evidence[1:]}. {scale}.")
 
 

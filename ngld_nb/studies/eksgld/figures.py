@@ -20,7 +20,7 @@ from matplotlib.ticker import FixedLocator
 
 from ...plots import LOOKS, STYLE, draw_bins, new_figure
 from ...runs.store import Record
-from .arms import SETTINGS, Arm, models_in, published_row, select
+from .arms import SETTINGS, Arm, at_chance, models_in, published_row, select
 from .recipes import METHODS
 from .runner import Result
 
@@ -145,9 +145,9 @@ def _note(arms: list[Arm], timed: bool) -> str:
         if not arm or not arm.finished:
             remarks["diverged" if arm else "not run"].append(look.label)
         else:
-            remarks[
-                ", ".join(filter(None, [arm.label, arm.status.replace("finished", "")]))
-            ].append(look.label)
+            guessing = "ended at chance" * all(map(at_chance, arm.finished))
+            parts = [arm.label, arm.status.replace("finished", ""), guessing]
+            remarks[", ".join(filter(None, parts))].append(look.label)
     lines = [
         f"{remark}: {', '.join(names) if len(names) < len(METHODS) else 'all'}"
         for remark, names in remarks.items()
