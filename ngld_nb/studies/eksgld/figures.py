@@ -99,6 +99,10 @@ def _line_style(method: str) -> dict[str, Any]:
     }
 
 
+def _guesses(arm: Arm) -> bool:
+    return bool(arm.finished) and all(map(at_chance, arm.finished))
+
+
 def draw_panel(ax: Axes, panel: Panel, arms: list[Arm]) -> Axes:
     """One curve for each arm that finished, and its published point."""
     for arm in arms:
@@ -107,7 +111,8 @@ def draw_panel(ax: Axes, panel: Panel, arms: list[Arm]) -> Axes:
             xs, ys = np.array([panel.curve(run) for run in arm.finished], dtype=float).swapaxes(
                 0, 1
             )
-            ax.plot(xs.mean(0), ys.mean(0), markevery=max(1, xs.shape[1] // 10), **style)
+            every, alpha = max(1, xs.shape[1] // 10), 0.3 if _guesses(arm) else None
+            ax.plot(xs.mean(0), ys.mean(0), markevery=every, alpha=alpha, **style)
             ax.fill_between(
                 xs.mean(0), ys.min(0), ys.max(0), color=style["color"], alpha=0.15, lw=0
             )
@@ -123,11 +128,11 @@ def draw_panel(ax: Axes, panel: Panel, arms: list[Arm]) -> Axes:
 
 # %% ../../../nbs/studies/eksgld/figures.ipynb #b7d0f519
 def _spread_out(ax: Axes, number: int) -> None:
-    if number == 1 and ax.dataLim.ymax > 98:
+    if number < 3 and ax.get_ylabel().endswith("(%)") and ax.dataLim.ymax > 98:
         top = 100.1  # leaves a place for 100%
         scale = (lambda y: -np.log(np.maximum(top - y, 1e-3)), lambda z: top - np.exp(-z))
         ax.set_yscale("function", functions=scale)
-        ax.yaxis.set_major_locator(FixedLocator([0, 50, 80, 90, 95, 98, 99, 99.5, 100]))
+        ax.yaxis.set_major_locator(FixedLocator([0, 50, 80, 90, 95, 98, 99, 99.5, 99.8, 100]))
         ax.yaxis.set_major_formatter("{x:g}")
         ax.autoscale(axis="y")
     if number == 4:
@@ -135,19 +140,26 @@ def _spread_out(ax: Axes, number: int) -> None:
         ax.autoscale(axis="y")
 
 # %% ../../../nbs/studies/eksgld/figures.ipynb #434db088
+def _to_draw(ways: list[Arm]) -> list[Arm]:
+    learnt = [arm for arm in ways if arm.finished and not _guesses(arm)]
+    return ways[:1] + (learnt[:1] if ways and _guesses(ways[0]) else [])
+
+
+def _remark(arm: Arm) -> str:
+    if not arm.finished:
+        return "diverged"
+    parts = arm.label, arm.status.replace("finished", ""), "ended at chance (faint)" * _guesses(arm)
+    return ", ".join(filter(None, parts))
+
+
 def _note(arms: list[Arm], timed: bool) -> str:
     hardware = {str(run["provenance"]["hardware"]) for arm in arms for run in arm.finished}
     if not hardware:
         return ""
-    by_method, remarks = {arm["method"]: arm for arm in arms}, defaultdict(list)
+    remarks = defaultdict(list)
     for method in METHODS:
-        arm, look = by_method.get(method), LOOKS[method]
-        if not arm or not arm.finished:
-            remarks["diverged" if arm else "not run"].append(look.label)
-        else:
-            guessing = "ended at chance" * all(map(at_chance, arm.finished))
-            parts = [arm.label, arm.status.replace("finished", ""), guessing]
-            remarks[", ".join(filter(None, parts))].append(look.label)
+        for remark in [_remark(arm) for arm in select(arms, method=method)] or ["not run"]:
+            remarks[remark].append(LOOKS[method].label)
     lines = [
         f"{remark}: {', '.join(names) if len(names) < len(METHODS) else 'all'}"
         for remark, names in remarks.items()
@@ -173,7 +185,7 @@ def figure(number: int, arms: list[Arm], variant: str = "released") -> Figure:
     """The article's Figure `number`, for the runs of one variant."""
     panels, arms = FIGURES[number], select(arms, variant=variant)
     columns = {
-        model: [arm for m in METHODS for arm in select(arms, model=model, method=m)[:1]]
+        model: [arm for m in METHODS for arm in _to_draw(select(arms, model=model, method=m))]
         for model in models_in(arms)
     }
     widths = [3.4 if any(arm.finished for arm in drawn) else 1.15 for drawn in columns.values()]
@@ -203,7 +215,8 @@ def figure(number: int, arms: list[Arm], variant: str = "released") -> Figure:
                 size=7.5,
                 color="#555555",
             )
-            axes[0].set_title(textwrap.fill(SETTINGS[model], int(11 * width)), pad=pad)
+            title = SETTINGS[model].replace(" (", "\n(").splitlines()
+            axes[0].set_title("\n".join(textwrap.fill(t, int(11 * width)) for t in title), pad=pad)
         compared = any(published_row(arm["model"], arm["method"]) for arm in arms if arm.finished)
         _legend(fig, published=compared and any(panel.published for panel in panels))
         fig.suptitle(f"Figure {number}, {variant} methods", weight="bold", size=10)
