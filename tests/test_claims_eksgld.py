@@ -109,6 +109,7 @@ def test_a_diverged_run_is_a_result():
     table = table[table.claim.str.contains("CIFAR-10, ResNet-18")].set_index("claim")
     assert "not run" not in set(table.verdict)
     assert table.evidence.str.endswith("SGLD diverged in 1 of 1.").all()
+    assert "diverged run scores 10%" in table.filter(like="reproduce", axis=0).evidence.item()
     assert table.filter(like="SGLD fails", axis=0).verdict.tolist() == ["confirmed"]
     assert table.filter(like="by NLL", axis=0).verdict.tolist() == ["inconclusive"]
 

@@ -70,6 +70,23 @@ def test_an_empty_threshold_is_not_drawn_as_zero_accuracy(records):
     assert np.isnan(FIGURES[2][0].curve(records[0])[1][-1])
 
 
+def test_an_accuracy_of_a_few_images_is_not_drawn():
+    kept = {"tau": [0, 0.5, 1], "count": [10_000, 100, 99], "accuracy": [0.5, 0.75, 1]}
+    _, drawn = FIGURES[2][0].curve({"reported": "last", "last": {"thresholds": kept}})
+    np.testing.assert_array_equal(drawn, [50, 75, np.nan])
+
+
+@pytest.mark.parametrize("accuracies", [(0.985, 0.994), (0.1, 0.994)])
+def test_mnist_accuracy_can_be_read_off_its_axis(records, accuracies):
+    record = copy.deepcopy(records[0])
+    record["config"]["model"] = "lenet4"
+    for row, accuracy in zip(record["history"], accuracies, strict=True):
+        row["accuracy"] = accuracy
+    ax = figure(1, group([record])).axes[0]
+    low, high = ax.get_ylim()
+    assert sum(low <= tick <= high for tick in ax.get_yticks()) >= 3
+
+
 def test_revisions_are_never_averaged(records):
     old = copy.deepcopy(records[1]) | {"revision": 0}
     labels = [arm.label for arm in group([old, records[0]])]

@@ -117,9 +117,10 @@ def reproduces(s: Setting) -> Finding:
     published = {m: Estimate(float(published_row(s.model, m)["accuracy_pct"])) for m in METHODS}
     gaps = {m: s.estimate(m, ACCURACY) - published[m] for m in METHODS}
     holds = all_of(t for gap in gaps.values() for t in (gap.above(-limit), gap.below(limit)))
-    return Finding(
-        holds, "ours less published: " + ", ".join(f"{name(m)} {gaps[m]:+.2f}" for m in METHODS)
-    )
+    evidence = ", ".join(f"{name(m)} {gaps[m]:+.2f}" for m in METHODS)
+    if any(run["status"] == "diverged" for m in METHODS for run in s.runs(m)):
+        evidence += f", where a diverged run scores {ACCURACY.diverged}%"
+    return Finding(holds, f"ours less published: {evidence}")
 
 
 def most_wins(arms: list[Arm]) -> Finding:

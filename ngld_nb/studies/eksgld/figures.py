@@ -30,6 +30,7 @@ class Panel(NamedTuple):
     ylabel: str
     curve: Callable[[Record], tuple[Any, Any]]
     published: tuple[float, str] | None = None  # an x, and the column of Table 2 that gives its y
+    fan: float = 0  # the step in x between published points
 
 
 def _history(run: Record, key: str) -> Any:
@@ -43,7 +44,7 @@ def _curve(
         values = run[run["reported"]][part]
         ys = scale * np.array(values[y], dtype=float)
         if (part, y) == ("thresholds", "accuracy"):
-            ys[np.equal(values["count"], 0)] = np.nan
+            ys[np.less(values["count"], values["count"][0] / 100)] = np.nan
         return values[x][:stop], ys[:stop]
 
     return curve
@@ -57,6 +58,7 @@ FIGURES = {
             _ACCURACY,
             lambda r: (_history(r, "epoch"), 100 * _history(r, "accuracy")),
             (10, "accuracy_pct"),
+            0.35,
         ),
         Panel(
             "Training time (s)",
@@ -70,6 +72,7 @@ FIGURES = {
             "Accuracy of those kept (%)",
             _curve("thresholds", "tau", "accuracy", 100),
             (0, "accuracy_pct"),
+            -0.04,
         ),
         Panel(_TAU, "Test images kept", _curve("thresholds", "tau", "count")),
     ],
@@ -79,8 +82,9 @@ FIGURES = {
             _ACCURACY,
             _curve("rotation", "degrees", "accuracy", 100),
             (0, "accuracy_pct"),
+            -7,
         ),
-        Panel("Rotation (degrees)", "ECE", _curve("rotation", "degrees", "ece"), (0, "ece")),
+        Panel("Rotation (degrees)", "ECE", _curve("rotation", "degrees", "ece"), (0, "ece"), -7),
     ],
     4: [
         Panel("Entropy (nats)", "Test images", _curve("entropy", "centres", "counts")),
@@ -105,6 +109,7 @@ def _guesses(arm: Arm) -> bool:
 
 def draw_panel(ax: Axes, panel: Panel, arms: list[Arm]) -> Axes:
     """One curve for each arm that finished, and its published point."""
+    methods = list(dict.fromkeys(arm["method"] for arm in arms))
     for arm in arms:
         style = _line_style(arm["method"])
         if arm.finished:
@@ -118,9 +123,13 @@ def draw_panel(ax: Axes, panel: Panel, arms: list[Arm]) -> Axes:
             )
         if panel.published and (row := published_row(arm["model"], arm["method"])):
             x, column = panel.published
-            ax.plot(x, float(row[column]), markersize=8, markerfacecolor="none", **style)
+            x += panel.fan * (1 + methods.index(arm["method"])) * (len(methods) > 1)
+            ax.plot(x, float(row[column]), markersize=6.5, markerfacecolor="none", **style)
     if panel.xlabel == "Epoch":
         ax.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)  # type: ignore[call-arg]
+    ax.locator_params(axis="y", nbins=7, steps=[1, 2, 5, 10])
+    if panel.xlabel == _TAU:
+        ax.set_xticks(np.linspace(0, 1, 6))
     if panel.xlabel.startswith("Rotation"):
         ax.set_xticks(range(0, 181, 30))
     ax.set(xlabel=panel.xlabel, ylabel=panel.ylabel)
@@ -128,7 +137,8 @@ def draw_panel(ax: Axes, panel: Panel, arms: list[Arm]) -> Axes:
 
 # %% ../../../nbs/studies/eksgld/figures.ipynb #b7d0f519
 def _spread_out(ax: Axes, number: int) -> None:
-    if number < 3 and ax.get_ylabel().endswith("(%)") and ax.dataLim.ymax > 98:
+    crowded = ax.dataLim.ymin < 97 and ax.dataLim.ymax > 98
+    if number < 3 and ax.get_ylabel().endswith("(%)") and crowded:
         top = 100.1  # leaves a place for 100%
         scale = (lambda y: -np.log(np.maximum(top - y, 1e-3)), lambda z: top - np.exp(-z))
         ax.set_yscale("function", functions=scale)
@@ -148,7 +158,9 @@ def _to_draw(ways: list[Arm]) -> list[Arm]:
 def _remark(arm: Arm) -> str:
     if not arm.finished:
         return "diverged"
-    parts = arm.label, arm.status.replace("finished", ""), "ended at chance (faint)" * _guesses(arm)
+    parts = [arm.label, arm.status.replace("finished", "")]
+    if _guesses(arm):
+        parts.append(f"ended at chance at lr={arm.runs[0]['options']['lr']:g} (faint)")
     return ", ".join(filter(None, parts))
 
 
@@ -172,7 +184,7 @@ def _note(arms: list[Arm], timed: bool) -> str:
 
 def _legend(figure: Figure, published: bool) -> None:
     handles = [Line2D([], [], label=LOOKS[m].label, **_line_style(m)) for m in METHODS]
-    hollow = Line2D([], [], color="black", marker="o", ms=8, mfc="none", ls="", label="Published")
+    hollow = Line2D([], [], color="black", marker="o", ms=6.5, mfc="none", ls="", label="Published")
     figure.legend(
         handles=handles + [hollow] * published,
         loc="outside lower center",
