@@ -57,6 +57,14 @@ def test_a_figure_draws_the_mean_and_marks_the_rest(records):
     ]
 
 
+@pytest.mark.parametrize("number", FIGURES)
+def test_an_empty_panel_holds_its_label(records, number):
+    drawn = figure(number, group(records))
+    drawn.draw_without_rendering()
+    panel, label = drawn.axes[0].get_window_extent(), drawn.axes[0].texts[0].get_window_extent()
+    assert panel.x0 < label.x0 < label.x1 < panel.x1
+
+
 def test_unlike_times_are_flagged(records):
     other = copy.deepcopy(records[1])
     other["provenance"]["hardware"]["threads"] += 1

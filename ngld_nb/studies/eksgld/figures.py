@@ -126,7 +126,9 @@ def draw_panel(ax: Axes, panel: Panel, arms: list[Arm]) -> Axes:
             x += panel.fan * (1 + methods.index(arm["method"])) * (len(methods) > 1)
             ax.plot(x, float(row[column]), markersize=6.5, markerfacecolor="none", **style)
     if panel.xlabel == "Epoch":
-        ax.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)  # type: ignore[call-arg]
+        last = max([10, *(arm["epochs"] for arm in arms)])  # the fan beyond it has no epoch
+        ax.locator_params(axis="x", nbins=7, integer=True, min_n_ticks=1)
+        ax.xaxis.set_major_formatter(lambda x, _: f"{x:g}" if x <= last else "")
     ax.locator_params(axis="y", nbins=7, steps=[1, 2, 5, 10])
     if panel.xlabel == _TAU:
         ax.set_xticks(np.linspace(0, 1, 6))
@@ -215,9 +217,11 @@ def figure(number: int, arms: list[Arm], variant: str = "released") -> Figure:
                 else:
                     ax.set(xticks=[], yticks=[], facecolor="#F3F3F3")
                     ax.spines[:].set_visible(False)
-                    ax.text(
-                        0.5, 0.5, "diverged" if drawn else "not run", ha="center", color="#555555"
-                    )
+                    why = "diverged" if drawn else "not run"
+                    ax.text(0.5, 0.5, why, ha="center", color="#555555", transform=ax.transAxes)
+            if len(panels) == 2 and panels[0].xlabel == panels[1].xlabel:
+                axes[1].sharex(axes[0])
+                axes[0].autoscale(axis="x")
             axes[0].annotate(
                 notes[model],
                 (0.5, 1.02),
