@@ -65,6 +65,8 @@ report-beyond: install
 
 report: report-uci report-beyond  ## the tables, figures and verdicts in papers/, from its committed results
 	for study in eksgld bnn; do "$(BIN)/ngld-nb" report $(PAPER) || exit; done
+	"$(BIN)/python" -c "from ngld_nb.studies.readmes import write_pages; write_pages()"
+	$(EXPORT)
 
 papers: install  ## run whatever papers/ lacks of the cpu preset, then report; takes FLAGS
 	for study in bnn eksgld; do "$(BIN)/ngld-nb" reproduce --preset cpu $(PAPER) $(FLAGS) || exit; done

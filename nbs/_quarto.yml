@@ -173,6 +173,7 @@ website:
               - studies/eksgld/batches.ipynb
               - studies/eksgld/models.ipynb
               - studies/eksgld/replica.ipynb
+              - studies/eksgld/trajectories.ipynb
               - studies/eksgld/evaluation.ipynb
               - studies/eksgld/training.ipynb
               - studies/eksgld/runner.ipynb
@@ -189,13 +190,16 @@ website:
           - {text: Replication report, href: papers/bnn/index.md}
           - studies/bnn/problems.ipynb
           - studies/bnn/config.ipynb
+          - studies/bnn/draws.ipynb
           - studies/bnn/inference.ipynb
           - studies/bnn/scores.ipynb
           - studies/bnn/comparison.ipynb
+          - studies/bnn/diffusion.ipynb
           - studies/bnn/pathologies.ipynb
           - studies/bnn/claims.ipynb
           - section: Workings
             contents:
+              - studies/bnn/blocks.ipynb
               - studies/bnn/runner.ipynb
               - studies/bnn/sweeps.ipynb
               - studies/bnn/speed.ipynb
@@ -206,6 +210,7 @@ website:
               - studies/bnn/tables.ipynb
               - studies/bnn/curves.ipynb
               - studies/bnn/figures.ipynb
+              - studies/bnn/maps.ipynb
               - studies/bnn/report.ipynb
       - section: 11. Real tables
         contents:
@@ -279,6 +284,11 @@ website:
               - runs/progress.ipynb
               - runs/executors.ipynb
               - runs/workers.ipynb
+              - runs/runner.ipynb
+              - runs/parcels.ipynb
               - runs/notebooks.ipynb
               - studies/presets.ipynb
+              - studies/loans.ipynb
+              - studies/archives.ipynb
               - studies/pages.ipynb
+              - studies/readmes.ipynb

@@ -7,14 +7,91 @@ __all__ = ['main']
 
 # %% ../nbs/cli.ipynb #0ee444ee
 import argparse
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from . import __version__
-from .checks import choice
-from .runs.settings import STUDIES, Settings
+from .checks import choice, real
+from .runs.settings import STUDIES, Settings, as_path
 
 # %% ../nbs/cli.ipynb #d8b04248
+def _add_loan_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        parser = commands.add_parser(name, allow_abbrev=False, help=purpose, description=purpose)
+        parser.add_argument("--settings", help="a settings.ini to use in place of the project's")
+        return parser
+
+    pack = command("pack", "cut a preset's data into parts, for a machine with no network")
+    pack.add_argument("--to", required=True, help="the folder for the parts")
+    pack.add_argument("--mib", default=32, help="the size of a part (default: 32)")
+    unpack = command("unpack", "take those parts into the data root")
+    unpack.add_argument("parts", help="a folder with parts.json and any of the parts")
+    run = command("run", "run a preset in its order, with no kernel and no report")
+    run.add_argument("--minutes", help="start no call that would end later (default: no limit)")
+    run.add_argument("--archive", help="for the records (default: OUT/records.json.gz)")
+    run.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
+    merge = command("merge", "add archives of records to a store")
+    merge.add_argument("--study", help="eksgld or bnn (default: both)")
+    merge.add_argument("archives", nargs="+", help="files that run wrote")
+    for parser in (pack, run):
+        parser.add_argument(
+            "--preset", default="gpu", help="a preset of the settings (default: gpu)"
+        )
+    for parser in (pack, unpack, run):
+        parser.add_argument("--data", help="the data root (default: NGLD_DATA, else the settings')")
+    for parser in (run, merge):
+        parser.add_argument("--out", help="the result store (default: the settings')")
+
+# %% ../nbs/cli.ipynb #833a8896
+def _pack(args: argparse.Namespace, settings: Settings) -> None:
+    from ngld_nb.studies.loans import pack_data
+
+    size = max(int(real("--mib", args.mib, below=2**11) * 2**20), 2**10)
+    folder = settings.path("to", args.to)
+    count = pack_data(settings, args.preset, settings.path("data", args.data), folder, size)
+    print(f"Wrote parts.json and {count} parts to {folder}.")
+
+
+def _unpack(args: argparse.Namespace, settings: Settings) -> None:
+    from ngld_nb.runs.parcels import unpack
+
+    root = settings.path("data", args.data)
+    missing = unpack(as_path(args.parts), root)
+    print(f"Still to come: {', '.join(missing)}." if missing else f"The data is in {root}.")
+
+
+def _run(args: argparse.Namespace, settings: Settings) -> None:
+    minutes = float("inf") if args.minutes is None else real("--minutes", args.minutes)
+    end = time.monotonic() + 60 * minutes  # the slow imports count too
+    from ngld_nb.runs.store import Store
+    from ngld_nb.runs.workers import Failed
+    from ngld_nb.studies.loans import run_until
+
+    store, root = Store(settings.path("out", args.out)), settings.path("data", args.data)
+    archive = as_path(args.archive or store.root / "records.json.gz")
+    try:
+        done = run_until(end, settings, args.preset, args.device, root, store, archive)
+    except Failed as error:
+        raise ChildProcessError(str(error)) from None
+    state = "All is done." if done else "Time is up: the same command goes on from here."
+    print(f"{state} The records are in {archive}.")
+
+
+def _merge(args: argparse.Namespace, settings: Settings) -> None:
+    from ngld_nb.runs.store import Store
+    from ngld_nb.studies.archives import merge
+
+    study = args.study and choice("study", args.study, STUDIES)
+    for archive in args.archives:
+        counts = merge(as_path(archive), Store(settings.path("out", args.out)), study)
+        fates = ", ".join(f"{fate} {counts[fate]}" for fate in ("added", "extended", "kept"))
+        print(f"{archive}: runs {fates}.")
+
+
+_LOAN_COMMANDS = {"pack": _pack, "unpack": _unpack, "run": _run, "merge": _merge}
+
+# %% ../nbs/cli.ipynb #2c47673d
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ngld-nb", description="Reproduce two studies.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -36,11 +113,15 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser(
         "report", allow_abbrev=False, help="write the report of the results that exist"
     )
+    report.add_argument(
+        "--time-methods", action="store_true", help="first time each method's step, for Figure 1"
+    )
     for command in (reproduce, report):
         command.add_argument("--to", help="the folder for tables and figures (default: OUT/STUDY)")
         command.add_argument("--study", help="eksgld or bnn (default: both)")
         command.add_argument("--out", help="the result store (default: the settings')")
         command.add_argument("--settings", help="a settings.ini to use in place of the project's")
+    _add_loan_commands(commands)
     return parser
 
 # %% ../nbs/cli.ipynb #aa2d7da3
@@ -50,7 +131,7 @@ def _dry_run(args: argparse.Namespace, settings: Settings, store: Path) -> None:
     from ngld_nb.runs.store import Store
     from ngld_nb.studies.presets import status, status_text
 
-    table = status(settings, args.preset, args.study, Store(store))
+    table = status(settings, args.preset, args.study, Store(store), measure=True)
     print(status_text(table, cpu_count()))
 
 
@@ -79,6 +160,8 @@ def _reproduce(args: argparse.Namespace, settings: Settings, store: Path) -> Non
 
 def _dispatch(args: argparse.Namespace) -> None:
     settings = Settings.read(args.settings)
+    if args.command in _LOAN_COMMANDS:
+        return _LOAN_COMMANDS[args.command](args, settings)
     store = settings.path("out", args.out)
     if args.to and not args.study:
         raise ValueError("--to needs --study: each study has its own tables and figures.")
@@ -88,6 +171,10 @@ def _dispatch(args: argparse.Namespace) -> None:
     if not store.is_dir():
         raise ValueError(f"There is no result store at {store}. Check --out.")
     studies = [choice("study", args.study, STUDIES)] if args.study else STUDIES
+    if args.time_methods:
+        from ngld_nb.studies.eksgld.costs import time_methods
+
+        time_methods(store)
     _report(store, studies, args.to)
 
 
@@ -99,5 +186,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         _dispatch(args)
     except KeyboardInterrupt:
         parser.exit(130, "ngld-nb: Interrupted. The same command goes on from what is stored.\n")
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         parser.exit(1, f"ngld-nb: {error}\n")
+
+# %% ../nbs/cli.ipynb #47c2b63b
+if __name__ == "__main__" and "get_ipython" not in globals():
+    main()

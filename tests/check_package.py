@@ -44,6 +44,7 @@ def test_the_wheel_carries_its_assets_and_no_results(from_wheel):
     (wheel,) = from_wheel.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     patterns = "nbs/run_*", "nbs/report_*", "papers/*/published/*", "settings.ini"
+    patterns += ("tests/reference/optim_*.npz",)  # for the self-check of ngld-nb run
     wanted = {str(f.relative_to(ROOT)) for pattern in patterns for f in ROOT.glob(pattern)}
     assert {n.removeprefix("ngld_nb/assets/") for n in names if "/assets/" in n} == wanted
     assert "ngld_nb/py.typed" in names and any(name.endswith("/LICENSE") for name in names)

@@ -14,11 +14,12 @@ from ngld_nb.runs.machine import repeatable
 from ngld_nb.runs.settings import Settings
 from ngld_nb.runs.store import Store
 from ngld_nb.studies.bnn import run, run_figure, runner, sweep, sweeps, write_report
+from ngld_nb.studies.bnn.blocks import Block, Fit
 from ngld_nb.studies.bnn.cells import view
 from ngld_nb.studies.bnn.config import METHODS, configure, expand
 from ngld_nb.studies.bnn.curves import curves_figure
-from ngld_nb.studies.bnn.figures import map_figure
 from ngld_nb.studies.bnn.inference import score
+from ngld_nb.studies.bnn.maps import functions_figure
 from ngld_nb.studies.bnn.problems import training_set
 
 SHORT = {"iterations": 100, "samples": 10, "map_epochs": 100}
@@ -105,7 +106,8 @@ def test_an_interrupted_run_is_extended_and_workers_change_nothing(tmp_path, mon
     record = run(datasets=3, out=tmp_path, **SHORT).record
     assert "1 of 3 fits (a configuration" in capsys.readouterr().out
     with repeatable(threads=1):
-        assert record["sets"] == {str(i): score(configure(**SHORT), i)[0] for i in range(3)}
+        alone = [score(Block((Fit(configure(**SHORT), i),)))[0][0] for i in range(3)]
+    assert record["sets"] == {str(i): entry for i, entry in enumerate(alone)}
 
     fewer = run(datasets=2, out=tmp_path, **SHORT)
     assert fewer.record["metrics"]["datasets"] == 2
@@ -152,7 +154,7 @@ def test_a_blown_up_cell_does_not_flatten_the_others(store):
     matrix, i = np.array(stored["mmd"]), stored["runs"].index(blown.cells.run[1])
     matrix[i] = matrix[:, i] = 1e8 * (np.arange(len(matrix)) != i)
     stored["mmd"] = matrix.tolist()
-    ax = map_figure(8, blown, "functions").axes[0]
+    ax = functions_figure(blown).axes[0]
     assert ax.texts[0].get_text() == "off the map: 1" and np.ptp(ax.get_xlim()) < 1e3
 
 
@@ -186,7 +188,7 @@ def test_a_grid_key_that_no_method_has_is_refused():
 def test_the_presets():
     quick, paper = (sweeps.plan(Settings.read(), preset) for preset in ("quick", "paper"))
     assert {config.method for config in quick} == set(METHODS)
-    assert sum(paper.values()) == 4 * ((201 + 130) * 1000 + 1)
+    assert sum(paper.values()) == (201 + 130) * (1000 + 3) + 4
     assert not any(config.cuts() for config in paper)
 
 

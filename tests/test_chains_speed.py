@@ -45,7 +45,7 @@ def test_a_short_measurement_is_stored_and_tabulated(tmp_path, monkeypatch):
     stored = read_record(tmp_path / "speed.json")
     assert stored["results"] == record["results"] and "blackjax" in stored["provenance"]["versions"]
     table = speed.speed_table(stored)
-    assert table.goal.to_dict() == {"sgld": 2.2, "adam": 1.5, "leapfrog": 1.2}
+    assert table.baseline.tolist() == ["BlackJAX", "optax", "BlackJAX"]
     for work, result in stored["results"].items():
         ratios = np.divide(result["rounds"]["ours"], result["rounds"]["baseline"])
         assert len(ratios) == 2 and table.ratio[work] == pytest.approx(ratios.mean(), abs=0.006)

@@ -1,15 +1,19 @@
 """Every criterion of the benchmark comes out both ways, on made-up results."""
 
+import re
 from dataclasses import asdict
+from functools import partial
 
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
+from ngld_nb.studies.bnn.cells import series_label
 from ngld_nb.studies.bnn.claims import claims_table
 from ngld_nb.studies.bnn.config import REVISION, configure, expand, step_grid
 from ngld_nb.studies.bnn.inference import LENGTHSCALES
 from ngld_nb.studies.bnn.problems import PROBLEMS
+from ngld_nb.studies.bnn.tables import published_scores
 
 KSD = {"swag": 1, "ensemble": 10, "sgld-svrg": 100, "sghmc-svrg": 100, "psgld": 100}
 
@@ -79,11 +83,12 @@ def world(fit, sets=12, **grid):
     return records | {"ksd": head | {"weight": weight}}
 
 
-def verdicts(records):
+def verdicts(records, numbers=range(1, 17)):
     table = claims_table(records)
     frozen = table.claim.str.contains("frozen")
     assert set(table.verdict[frozen]) == {"not run"}
-    return {int(row.claim.split(".")[0]): row.verdict for row in table[~frozen].itertuples()}
+    found = {int(row.claim.split(".")[0]): row.verdict for row in table[~frozen].itertuples()}
+    return {number: found[number] for number in numbers}
 
 
 @pytest.mark.parametrize(
@@ -91,6 +96,31 @@ def verdicts(records):
 )
 def test_all_sixteen_come_out_both_ways(fit, verdict):
     assert verdicts(world(fit)) == dict.fromkeys(range(1, 17), verdict)
+
+
+def test_table_2_is_judged_on_both_of_its_halves():
+    def printed(c, rng, lower=0):
+        """The most accurate step is the first, and the others cover as the best MCP does."""
+        row = published_scores().get(series_label(c.method, c.cycle or c.dropout))
+        if not row:
+            return 0.5, 0.5, 1
+        if position(c) == 0:
+            return float(row["mcp_at_best_q2"]) - lower * (c.method == "sgld"), 0.99, 1
+        return float(row["best_mcp"]), 0.9, 1
+
+    assert verdicts(world(printed, sets=3), [17]) == {17: "confirmed"}
+    assert verdicts(world(partial(printed, lower=0.2), sets=3), [17]) == {17: "contradicted"}
+
+
+def test_cycles_that_only_halve_the_step_change_nothing_at_an_equal_mean_step():
+    def by_mean_step(c, rng):
+        share = (1 + 1 / c.cycle) / 2 if c.cycle else 1
+        return min(2.1 + 0.1 * np.log(share * (c.step_size or 1)), 1), 0.9, 1
+
+    table = claims_table(world(by_mean_step, sets=3))
+    evidence = table.evidence[table.claim.str.startswith("3. ")].iloc[0]
+    changes = [float(number) for number in re.findall(r"[+-]\d\.\d+", evidence)]
+    assert changes == pytest.approx([-0.066, -0.066, 0, 0], abs=0.004)
 
 
 def test_one_training_set_settles_only_what_needs_no_interval():

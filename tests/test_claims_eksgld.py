@@ -1,5 +1,6 @@
 """Every criterion of the article comes out both ways, on made-up results."""
 
+import copy
 from collections import defaultdict
 from dataclasses import asdict
 
@@ -79,10 +80,13 @@ def test_every_claim_comes_out_both_ways():
     for run in published:
         row = published_row(run["config"]["model"], run["config"]["method"])
         run["metrics"]["accuracy"] = float(row["accuracy_pct"]) / 100
+    failing = world(*WORLDS[0])
+    for run in failing[::12]:
+        run["metrics"]["accuracy"] = 0.1
     seen = defaultdict(set)
-    for records in [published, *(world(*w) for w in WORLDS)]:
+    for records in [published, failing, *(world(*w) for w in WORLDS)]:
         for claim, verdict in verdicts(records).items():
-            seen[claim].add(verdict)
+            seen[claim.replace(", post hoc", "")].add(verdict)
     assert len(seen) > 60
     assert {c: v for c, v in seen.items() if not v >= {"confirmed", "contradicted"}} == {}
 
@@ -106,7 +110,7 @@ def test_a_diverged_run_is_a_result():
     records = world(*WORLDS[0], seeds=1, models=["resnet18"])
     records[1] = records[1] | {"status": "diverged", "metrics": {}}
     table = claims_table(group(records))
-    table = table[table.claim.str.contains("CIFAR-10, ResNet-18")].set_index("claim")
+    table = table[table.claim.str.contains("CIFAR-10, ResNet-18]")].set_index("claim")
     assert "not run" not in set(table.verdict)
     assert table.evidence.str.endswith("SGLD diverged in 1 of 1.").all()
     assert "diverged run scores 10%" in table.filter(like="reproduce", axis=0).evidence.item()
@@ -119,7 +123,30 @@ def test_the_evidence_names_a_run_that_ended_at_chance():
     assert not claims_table(group(records)).evidence.str.contains("chance").any()
     records[2]["metrics"]["accuracy"] = 0.1135
     table = claims_table(group(records)).query("verdict != 'not run'")
+    table = table[~table.claim.str.contains("post hoc")]
     assert len(table) and table.evidence.str.endswith("SGLD ended at chance in 1 of 2.").all()
+
+
+def test_the_post_hoc_reading_takes_the_runs_that_trained():
+    records = world(*WORLDS[0], seeds=3, models=["lenet4"])
+    records[12] = records[12] | {"status": "diverged", "metrics": {}}  # one of KSGLD's
+    slower = [copy.deepcopy(run) | {"changes": {"lr": 0.15}} for run in records[3:6]]
+    for collapsed, run in zip(records[3:6], slower, strict=True):  # SGLD
+        collapsed["metrics"]["accuracy"] = 0.1135
+        run["config"]["lr"] = 0.15
+    found = verdicts(records + slower)
+    claim = "Abstract: EKSGLD is better calibrated, by NLL. [MNIST, LeNet-4{}]"
+    assert [found[claim.format(r)] for r in ("", ", post hoc")] == ["inconclusive", "confirmed"]
+    assert found["Table 2: every method trains. [MNIST, LeNet-4]"] == "contradicted"
+
+
+def test_one_seeds_swings_leave_a_close_lead_open():
+    claim = "Abstract, Figure 1: EKSGLD is the most accurate. [CIFAR-10, LeNet-5]"
+    records = world(*WORLDS[0], seeds=1, models=["lenet5"])
+    assert verdicts(records)[claim] == "confirmed"
+    history = records[2]["history"]  # of pSGLD, which is 10 points behind
+    history[-2] = history[-2] | {"accuracy": history[-1]["accuracy"] - 0.1}
+    assert verdicts(records)[claim] == "inconclusive"
 
 
 def test_a_few_kept_images_decide_nothing():

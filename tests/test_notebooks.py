@@ -109,9 +109,8 @@ def test_reproduce(tmp_path):
     page = (tmp_path / "store/report.html").read_text()
     assert "Warning" not in page
     assert "&lt;i&gt;Only&lt;/i&gt; a test" in page and "diverged at step" in page
-    assert page.count('src="data:image/png') == 5 + 12 and not re.search(
-        '(src|href)="(https?:)?//', page
-    )
+    assert page.count('src="data:image/png') == 5 + 12 + 1  # the last shows the intervals
+    assert not re.search('(src|href)="(https?:)?//', page)
 
 
 def test_run_regression(tmp_path):

@@ -4,9 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from ngld_nb import cli
+from ngld_nb.files import read_record
 from ngld_nb.runs.store import Store
 from ngld_nb.studies.eksgld import run, write_report
 from ngld_nb.studies.eksgld.arms import group
+from ngld_nb.studies.eksgld.costs import on_a_fair_clock
 from ngld_nb.studies.eksgld.figures import FIGURES, figure
 
 
@@ -42,35 +45,48 @@ def test_table_2(records, tmp_path):
     assert diverged.status.startswith("diverged at step") and np.isnan(diverged.accuracy)
 
 
-def test_a_figure_draws_the_mean_and_marks_the_rest(records):
+def note(drawn):
+    return " ".join(drawn.artists[0].get_text().split())
+
+
+def test_a_figure_draws_the_mean_and_names_the_rest(records):
     drawn = figure(3, group(records))
-    mnist, lenet5, resnet = drawn.axes[:3]
-    published_sgd, ours, published = lenet5.lines
+    lenet5, _ = drawn.axes
+    ours, published = lenet5.lines
     mean = np.mean([record["last"]["rotation"]["accuracy"] for record in records[:2]], axis=0)
     np.testing.assert_allclose(ours.get_ydata(), 100 * mean)
-    assert (published_sgd.get_ydata()[0], published.get_ydata()[0]) == (57.72, 65.30)
-    assert mnist.texts[0].get_text() == resnet.texts[0].get_text() == "not run"
-    assert lenet5.texts[0].get_text().splitlines() == [
-        "diverged: SGD",
-        "not run: SGLD, pSGLD, ASGLD, KSGLD",
-        "reduced, epochs=2: EKSGLD",
-    ]
+    assert published.get_xydata().tolist() == [[0, 65.30]]
+    assert [ax.get_title("left") for ax in drawn.axes] == ["(a) CIFAR-10, LeNet-5", "(b)"]
+    assert note(drawn) == (
+        "The released methods. MNIST, LeNet-4 was not run. CIFAR-10, LeNet-5: SGD diverged; "
+        "EKSGLD reduced, epochs=2; the others not run. CIFAR-10, ResNet-18 was not run."
+    )
 
 
 @pytest.mark.parametrize("number", FIGURES)
-def test_an_empty_panel_holds_its_label(records, number):
+def test_the_note_fits_between_the_title_and_the_panels(records, number):
     drawn = figure(number, group(records))
     drawn.draw_without_rendering()
-    panel, label = drawn.axes[0].get_window_extent(), drawn.axes[0].texts[0].get_window_extent()
-    assert panel.x0 < label.x0 < label.x1 < panel.x1
+    text = drawn.artists[0].get_window_extent()
+    assert text.x1 < drawn.bbox.x1 and drawn.axes[0].get_tightbbox().y1 < text.y0
 
 
 def test_unlike_times_are_flagged(records):
     other = copy.deepcopy(records[1])
     other["provenance"]["hardware"]["threads"] += 1
     for second, flagged in [(records[1], False), (other, True)]:
-        note = figure(1, group([records[0], second])).axes[1].texts[0].get_text()
-        assert ("unlike hardware" in note) == flagged
+        assert ("unlike hardware" in note(figure(1, group([records[0], second])))) == flagged
+
+
+def test_measured_step_costs_replace_a_busy_machines_clock(tmp_path, monkeypatch):
+    record = run("digits", method="ksgld", epochs=2, out=tmp_path).record
+    monkeypatch.setattr(cli, "_report", lambda *_: None)
+    cli.main(["report", "--time-methods", f"--out={tmp_path}"])
+    rounds = read_record(tmp_path / "method_costs.json")["results"]["digitnet"]["released ksgld"]
+    drawn = figure(1, group(on_a_fair_clock([record], tmp_path)))
+    epoch = np.median(rounds) * record["config"]["train_size"] / 200
+    np.testing.assert_allclose(drawn.axes[1].lines[0].get_xdata(), [epoch, 2 * epoch])
+    assert "a step's cost" in note(drawn)
 
 
 def test_an_empty_threshold_is_not_drawn_as_zero_accuracy(records):

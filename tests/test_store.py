@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 from conftest import ROOT
 
+from ngld_nb.files import NewerFormat, read_record
 from ngld_nb.runs.store import Store
 from ngld_nb.studies import eksgld
 
@@ -85,3 +86,24 @@ def test_a_lock_that_fails_is_named(number, tmp_path, monkeypatch):
     break_flock(monkeypatch, number)
     with pytest.raises(OSError, match=f"Cannot lock .*{RUN}.*supports file locks"):
         save(Store(tmp_path), RUN)
+
+
+def test_finished_sets_are_written_once_and_a_damaged_part_is_named(tmp_path):
+    store = Store(tmp_path)
+    head = {"study": "bnn", "revision": 1, "config": {}, "status": "finished", "metrics": {}}
+
+    def save(count):
+        record = head | {"sets": {str(number): number for number in range(count)}}
+        store.save("run", record, {})
+        assert store.read("run")["sets"] == record["sets"]
+        return {path: path.stat().st_ino for path in tmp_path.glob("run/sets-*")}
+
+    assert not save(49) and store.read("run")["format_version"] == 1
+    first, later = save(51), save(120)
+    assert len(later) == 2 and first.items() < later.items()
+    with pytest.raises(NewerFormat):  # as the first release reads it
+        read_record(tmp_path / "run/result.json")
+    (part,) = first
+    part.write_text("{}")
+    assert store.scan()[1] == {"run": f"{part.name} is damaged: it has no format version."}
+    save(120)

@@ -249,10 +249,10 @@ def test_the_local_pool_fits_in_memory(grid, free_gib, workers, tmp_path, monkey
 
 
 def test_a_failure_is_reported_at_the_end_and_retried_next_time(settings, reference, out):
-    def fussy(config, index, device, score=runner.score):
-        if config.method == "la-kfac" and index == 0:
+    def fussy(block, score=runner.score):
+        if block.config.method == "la-kfac" and block.fits[0].number == 0:
             raise MemoryError("out of memory")
-        return score(config, index, device)
+        return score(block)
 
     sweep = partial(run_preset, "tiny", settings=settings, out=out, device="cpu")
     with one_core(), pytest.MonkeyPatch.context() as patch:
@@ -301,7 +301,7 @@ def test_a_dry_run_counts_and_writes_nothing(settings, reference, tmp_path, caps
         return " ".join(capsys.readouterr().out.split())
 
     printed = dry_run("--preset", "paper", "--out", tmp_path / "new")
-    assert "AF#4: fresh fits 0 201000" in printed and "ResNet-18: released runs 0 6" in printed
+    assert "AF#1: fresh fits 0 201000" in printed and "ResNet-18: released runs 0 6" in printed
     assert "days on one CPU core" in printed and not (tmp_path / "new").exists()
     printed = dry_run("--preset", "tiny", "--settings", settings, "--out", reference)
     assert "AF#1: fresh fits 16 0" in printed and printed.endswith("Nothing is left to run.")

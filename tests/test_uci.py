@@ -16,6 +16,7 @@ from ngld_nb.files import read_record
 from ngld_nb.runs import executors
 from ngld_nb.runs.store import Store
 from ngld_nb.studies import uci
+from ngld_nb.studies.pages import filled
 from ngld_nb.studies.uci import nuts, report, runner, scoring, speed, tables
 from ngld_nb.studies.uci.data import bundled_table
 from ngld_nb.studies.uci.protocols import PROTOCOLS, number_scores, tenth
@@ -178,7 +179,7 @@ def test_the_pages_are_those_of_the_results():
     cells = nbformat.read(ROOT / "nbs/guides/speed.ipynb", 4).cells
     text = "\n".join([(PAPER / "README.md").read_text("utf-8"), *(c.source for c in cells)])
     assert [name for name, block in blocks.items() if block not in text] == []
-    assert report.filled(text, blocks) == text
+    assert filled(text, blocks) == text
 
 
 @pytest.fixture

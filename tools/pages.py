@@ -118,8 +118,8 @@ def _figure_order(path: Path) -> tuple[int, str]:
     return int(number), variant
 
 
-def appendix(folder: str) -> str:
-    """What follows a study's report on the site: every verdict, then every figure."""
+def appendix(folder: str, figures: Path) -> str:
+    """What follows a study's report on the site: every verdict, then all the `figures`."""
     if not (ROOT / folder / "claims.csv").exists():
         return ""
     text = "\n## Every verdict\n\n```{=html}\n"
@@ -130,7 +130,7 @@ def appendix(folder: str) -> str:
         text += f"<p><b>Criterion.</b> {row['criterion']}</p>"
         text += f"<p><b>Evidence.</b> {row['evidence']}</p></details>\n"
     text += "```\n\n## Every figure\n\n"
-    for path in sorted((ROOT / folder / "figures").glob("*.png"), key=_figure_order):
+    for path in sorted(figures.glob("figure*.png"), key=_figure_order):
         title = "Figure {} {}".format(*_figure_order(path)).strip()
         text += f'![](figures/{path.name}){{fig-alt="{title}"}}\n\n'
     return text

@@ -17,6 +17,7 @@ from nbdev.frontmatter import FrontmatterProc
 from nbdev.process import NBProcessor
 from PIL import Image
 
+from ngld_nb.studies import bnn, eksgld
 from tools import pages
 from tools.colab import Home, copy_path, standalone, stands_alone
 from tools.links import ROOT, notebooks, on_site, relink
@@ -46,7 +47,7 @@ def _relinked(text: str, source: str) -> str:
     """`text` with its links pointed at the site. Files that are not pages are copied there."""
 
     def address(target: str) -> str:
-        if not target.endswith((".ipynb", ".md")):
+        if not target.endswith((".ipynb", ".md")) and not _staged(target).exists():
             shutil.copy(ROOT / target, _staged(target))
         return posixpath.relpath(on_site(target), posixpath.dirname(on_site(source)) or ".")
 
@@ -116,9 +117,12 @@ def stage(home: Home | None) -> None:
     shutil.copytree(ROOT / "nbs", STAGE, ignore=shutil.ignore_patterns("*.ipynb", ".*"))
     for path in notebooks():
         _stage_notebook(path, home)
+    for name, study in {"eksgld": eksgld, "bnn": bnn}.items():  # most figures are not committed
+        study.write_report(ROOT / f"papers/{name}/results", STAGE / "papers" / name)
     for path in MARKDOWN:
-        text = (ROOT / path).read_text("utf-8") + pages.appendix(posixpath.dirname(path))
-        _stage_markdown(text, path)
+        folder = posixpath.dirname(path)
+        appendix = pages.appendix(folder, STAGE / folder / "figures")
+        _stage_markdown((ROOT / path).read_text("utf-8") + appendix, path)
     _stage_markdown(pages.reference(), "nbs/reference.md")
 
 

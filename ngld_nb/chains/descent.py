@@ -131,6 +131,7 @@ def sgd_iterates(
     def iterates(batches: int) -> Iterator[Tensor]:  # apart, so that bad input fails at the call
         for start in range(0, engine.total, batches):
             engine.run(start, start + batches)
-            yield engine.flag(engine.w.clone())
+            unread = target.one_stream and start + batches < engine.total
+            yield engine.w.clone() if unread else engine.flag(engine.w.clone())
 
     return iterates(engine.plan[1])

@@ -108,6 +108,8 @@ def _warn_of(ids: list[int]) -> None:
 # %% ../../nbs/chains/engine.ipynb #add196f9
 def slice_length(target: MLPRegression, chains: int, rows: int) -> int:
     """The iterations in a slice, if each reads `rows` rows of data for each of `chains`."""
+    if target.one_stream:
+        return 1000
     work = chains * (target.dim + 200) * (rows + 16)
     return max(1, 2**32 // work if target.compiled else min(2**30 // work, 100))
 
@@ -156,7 +158,8 @@ class Engine:
         self.compiled = target.compiled
         if not self.compiled:
             self.state = _unpadded(state, target.dim)
-            self.generators = [new_generator(root, self.w.device) for root in roots]
+            own = roots[:1] if target.one_stream else roots
+            self.generators = [new_generator(root, self.w.device) for root in own]
         self.slice = slice_length(target, len(self.ids), rows)
 
     def run(self, start: int, stop: int) -> None:

@@ -8,7 +8,7 @@ __all__ = ['METHODS', 'BENCHMARK_NAMES', 'FRESH', 'FROZEN', 'ALL_ROWS', 'DECAY',
 
 # %% ../../nbs/chains/sgmcmc.ipynb #3750d49c
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -175,13 +175,15 @@ def sample(
     centre: Tensor | None = None,
     svrg_period: int = 100,
     progress: OnProgress = None,
+    summary: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor:
     """Draws (chains, keep, d) in time order, from the second half of chains that start at `w0`.
 
     `step_size` is one number or one for each chain. An Euler-SGHMC iteration is ten steps. A
     control variate starts at `centre`, by default `w0`. A chain that diverges gives a
     `DivergenceWarning` and only NaN. `progress` is called with each share of the work as it is
-    done.
+    done. `summary` maps a draw (chains, d) to what is kept in its place, such as predictions
+    (chains, points).
     """
     name = choice("method", method, [*METHODS, *BENCHMARK_NAMES])
     dynamics, estimator, schedule = METHODS[BENCHMARK_NAMES.get(name, name)]
@@ -219,12 +221,14 @@ def sample(
         _advance, target, state, plan, purpose="sample", total=iterations, rows=rows, **run
     )
     chosen = np.random.default_rng(entropy(seed, "keep")).choice(iterations - half, keep, False)
-    draws = w0.new_empty(len(w0), keep, target.dim)
     done = 0
     stops = np.sort(chosen) + half + 1
     for i, stop in enumerate(stops.tolist()):
         engine.run(done, stop)
-        draws[:, i] = engine.w
+        kept = summary(engine.w) if summary else engine.w
+        if i == 0:
+            draws = kept.new_empty(len(w0), keep, *kept.shape[1:])
+        draws[:, i] = kept
         done = stop
     engine.run(done, iterations)
     return engine.flag(draws)

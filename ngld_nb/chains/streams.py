@@ -167,30 +167,36 @@ def new_generator(root: np.random.SeedSequence, device: torch.device) -> torch.G
     return torch.Generator(device).manual_seed(int(seed))
 
 
+def _shares(
+    stream: Sequence[torch.Generator], out: Tensor
+) -> Iterable[tuple[torch.Generator, Tensor]]:
+    return zip(stream, out.chunk(len(stream)), strict=True)
+
+
 @compiled_as(_fill_normal)
 def fill_normal(stream: Sequence[torch.Generator], out: Array) -> None:
     """Fill `out` from N(0, 1). Compiled, its length must be a multiple of 16."""
-    for generator, chain in zip(stream, out, strict=True):
-        chain.normal_(generator=generator)
+    for generator, chains in _shares(stream, out):
+        chains.normal_(generator=generator)
 
 
 @compiled_as(_fill_rows)
 def fill_rows(stream: Sequence[torch.Generator], n: int, out: Array) -> None:
     """Fill `out` with row numbers below `n`, drawn with replacement."""
-    for generator, chain in zip(stream, out, strict=True):
-        chain.random_(n, generator=generator)
+    for generator, chains in _shares(stream, out):
+        chains.random_(n, generator=generator)
 
 
 @compiled_as(_shuffle_rows)
 def shuffle_rows(stream: Sequence[torch.Generator], rows: Array) -> None:
     """Put each chain's `rows` in a random order."""
-    for generator, chain in zip(stream, rows, strict=True):
-        order = torch.randperm(len(chain), generator=generator, device=chain.device)
-        chain.copy_(chain[order])
+    for generator, chains in _shares(stream, rows):
+        keys = torch.empty_like(chains).random_(generator=generator)
+        chains.copy_(chains.gather(1, keys.argsort(1)))
 
 
 @compiled_as(_fill_mask)
 def fill_mask(stream: Sequence[torch.Generator], rate: float, out: Array) -> None:
     """Fill `out` with 0 at the given `rate`, and otherwise with 1 / (1 - `rate`)."""
-    for generator, chain in zip(stream, out, strict=True):
-        chain.bernoulli_(1 - rate, generator=generator).div_(1 - rate)
+    for generator, chains in _shares(stream, out):
+        chains.bernoulli_(1 - rate, generator=generator).div_(1 - rate)

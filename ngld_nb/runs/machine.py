@@ -108,6 +108,11 @@ def _processor() -> str:
     return str(cpuinfo.get_cpu_info().get("brand_raw", platform.machine()))
 
 
+def _uses_tf32() -> bool:
+    backends: Any = torch.backends
+    return "tf32" in (backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision)
+
+
 def provenance(device: torch.device) -> dict[str, Any]:
     """The software and hardware in use."""
     packages = ["torch", "torchvision", "numpy", "scipy", "scikit-learn", "pillow", "matplotlib"]
@@ -115,6 +120,7 @@ def provenance(device: torch.device) -> dict[str, Any]:
     return {
         "versions": own | {name: version(name) for name in packages},
         "commit": _commit(),
+        "tf32": device.type == "cuda" and _uses_tf32(),
         "hardware": {
             "system": f"{platform.system()} {platform.machine()}",
             "cpu": _processor(),

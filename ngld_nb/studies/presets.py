@@ -7,6 +7,7 @@ __all__ = ['Row', 'status', 'status_text', 'run_preset']
 
 # %% ../../nbs/studies/presets.ipynb #15efe564
 from dataclasses import asdict
+from functools import cache
 from typing import Any
 
 import pandas as pd
@@ -19,7 +20,7 @@ from .bnn.comparison import comparisons
 from .bnn.config import Config
 from .bnn.pathologies import ksd_run
 from .bnn.problems import PROBLEMS
-from .bnn.runner import seconds
+from .bnn.runner import seconds, slowness
 from .eksgld import sweeps as eksgld
 from .eksgld.arms import SETTINGS
 
@@ -31,24 +32,27 @@ def _single(study: str, work: str, found: Record | None, seconds: float) -> Row:
     return (study, work, 1, 0, 0) if found else (study, work, 0, 1, seconds)
 
 
-def _eksgld_rows(settings: Settings, preset: str, store: Store) -> list[Row]:
+def _eksgld_rows(settings: Settings, preset: str, store: Store, measure: bool) -> list[Row]:
+    slowness = cache(eksgld.slowness)
     rows: list[Row] = []
     for c in eksgld.plan(settings, preset):
         work = f"{SETTINGS[c.model]}: {c.variant} runs"
         found = store.find(c.name, asdict(c), arrays=False)
-        rows.append(_single("eksgld", work, found, eksgld.seconds(c)))
+        factor = slowness(c.model) if measure and not found else 1
+        rows.append(_single("eksgld", work, found, factor * eksgld.seconds(c)))
     return rows
 
 
-def _bnn_rows(settings: Settings, preset: str, store: Store) -> list[Row]:
+def _bnn_rows(settings: Settings, preset: str, store: Store, measure: bool) -> list[Row]:
     def work(c: Config) -> str:
         kind = "HMC" if c.method == "hmc" else f"{c.minibatches or 'fresh'} fits"
         return f"{PROBLEMS[c.problem].label}: {kind}"
 
     configs = bnn.plan(settings, preset)
     left = bnn.left_to_do(configs, store, verify=False)
+    factor = slowness() if measure and any(left.sets.values()) else 1
     rows: list[Row] = [
-        ("bnn", work(c), configs[c] - len(sets), len(sets), len(sets) * seconds(c))
+        ("bnn", work(c), configs[c] - len(sets), len(sets), factor * len(sets) * seconds(c))
         for c, sets in left.sets.items()
     ]
     done = len(comparisons(store, configs))
@@ -62,10 +66,13 @@ def _bnn_rows(settings: Settings, preset: str, store: Store) -> list[Row]:
     ]
 
 
-def status(settings: Settings, preset: str, study: str | None, store: Store) -> pd.DataFrame:
+def status(
+    settings: Settings, preset: str, study: str | None, store: Store, measure: bool = False
+) -> pd.DataFrame:
     """A row for each kind of work: how much is done, how much is left, and its core-minutes."""
     readers = {"eksgld": _eksgld_rows, "bnn": _bnn_rows}
-    rows = [r for s in settings.studies(preset, study) for r in readers[s](settings, preset, store)]
+    studies = settings.studies(preset, study)
+    rows = [row for name in studies for row in readers[name](settings, preset, store, measure)]
     table = pd.DataFrame(rows, columns=["study", "work", "done", "left", "core-minutes"])
     table["core-minutes"] /= 60
     return table.groupby(["study", "work"], sort=False, as_index=False).sum()
@@ -88,7 +95,7 @@ def status_text(table: pd.DataFrame, cores: int) -> str:
         return f"{text}\nNothing is left to run."
     return (
         f"{text}\nEstimate: {_duration(minutes)} on one CPU core, {_duration(minutes / cores)} on "
-        f"the {cores} here. It assumes a recent x86 core, and may be off by a factor of two."
+        f"the {cores} here. It scales a few steps, timed here, and may be off by a factor of two."
     )
 
 # %% ../../nbs/studies/presets.ipynb #8096f219

@@ -20,8 +20,7 @@ from ...plots import STYLE, draw_score, new_figure
 from ...runs.settings import PathLike, as_path
 from ...runs.store import Store
 from .runner import REVISION, rows_of, summary
-from ..pages import machines, save_figure
-from ..uci.report import filled, markdown
+from ..pages import machines, markdown, refreshed, save_figure, sound_records
 
 # %% ../../../nbs/studies/beyond/report.ipynb #6ad8c79b
 NAMES = {
@@ -140,9 +139,7 @@ def nll_figure(table: pd.DataFrame) -> Figure:
 
 def page_and_table(folder: Path) -> tuple[str, pd.DataFrame]:
     """The report as it should be, and the summary of the full runs. `folder` is papers/beyond."""
-    found, faults = Store(folder / "results/beyond").scan()
-    if faults:
-        raise ValueError(f"These runs cannot be read. Run them again, or remove them: {faults}")
+    found = sound_records(Store(folder / "results/beyond"))
     records = [
         r for r in found.values() if r["revision"] == REVISION and "steps" not in r["config"]
     ]
@@ -153,9 +150,7 @@ def page_and_table(folder: Path) -> tuple[str, pd.DataFrame]:
         f"Seeds: {', '.join(f'`{work}` {count}' for work, count in seeds.items())}. "
         f"The fits took {hours:.1f} hours in all, on: {machines(records)}."
     )
-    return filled(
-        (folder / "README.md").read_text("utf-8"), blocks_of(table) | {"runs": runs}
-    ), table
+    return refreshed(folder / "README.md", blocks_of(table) | {"runs": runs}), table
 
 
 def write_report(checkout: PathLike = ".") -> None:

@@ -18,10 +18,9 @@ import pandas as pd
 from ...checks import given, whole
 from ...files import fingerprint
 from ...runs.machine import CPU, provenance
-from ...runs.progress import Progress
+from ...runs.runner import complete_records
 from ...runs.settings import PathLike, Settings
 from ...runs.store import Record, Store
-from ...runs.workers import Job, open_workers
 from . import contests
 from .coverage import conv_task, coverage, graph_task
 from .cycles import cycles
@@ -82,19 +81,8 @@ def run(
     runs = {f"{c['work']}-seed{c['seed']}-{fingerprint([REVISION, c])[:10]}": c for c in configs}
     settings = Settings.read()
     root, store = settings.path("data", data), Store(settings.path("out", out) / "beyond")
-    missing = [name for name in runs if not store.find(name, runs[name], announce=True)]
-    progress = Progress(len(missing))
-
-    def job(name: str) -> Job:
-        record = yield partial(record_of, runs[name], root)
-        with store.claim(name):
-            store.save(name, record, {})
-        progress.advance(1, name, pause=0)
-
-    with open_workers(None, len(missing), gib_each=3) as workers:
-        workers.run((name, job(name)) for name in missing)
-        store.summarise()
-    return rows_of(map(store.read, runs))
+    calls = {name: (config, partial(record_of, config, root)) for name, config in runs.items()}
+    return rows_of(complete_records(calls, store, gib_each=3))
 
 # %% ../../../nbs/studies/beyond/runner.ipynb #a32c880e
 def summary(rows: pd.DataFrame) -> pd.DataFrame:

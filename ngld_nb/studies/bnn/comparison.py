@@ -8,7 +8,7 @@ __all__ = ['TILE', 'pooled_lengthscale', 'ksd_at', 'Comparison', 'comparisons', 
 # %% ../../../nbs/studies/bnn/comparison.ipynb #4a7ea8f3
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations_with_replacement
 from typing import Any
@@ -56,7 +56,9 @@ TILE = 2000
 
 
 def _rows(config: Config) -> int:
-    return config.samples or 3 * (config.iterations or 0) // 2  # HMC keeps half of three chains
+    return (
+        config.compared or config.samples or 3 * (config.iterations or 0) // 2
+    )  # HMC keeps half of three chains
 
 
 def _tiles(configs: list[Config]) -> list[tuple[slice, slice]]:
@@ -110,10 +112,14 @@ def comparisons(store: Store, configs: Iterable[Config]) -> list[Comparison]:
     """The comparisons that `configs` call for, as far as the store knows which have diverged."""
 
     def diverged(config: Config) -> bool:
-        record = store.find(config.name, asdict(config), arrays=False) or {"sets": {}}
+        record = store.find(config.name, config.stored(), arrays=False) or {"sets": {}}
         return bool(record["sets"].get("0", {}).get("diverged"))
 
-    configs = sorted(configs, key=lambda c: c.name)
+    every = set(configs)
+    twins = {
+        c for c in every if c.compared and replace(c, samples=c.compared, compared=None) in every
+    }
+    configs = sorted((c for c in every - twins if not c.variation), key=lambda c: c.name)
     found = []
     sound = [config for config in configs if not diverged(config)]
     for problem, mode in sorted({(c.problem, c.minibatches or "fresh") for c in configs}):

@@ -16,10 +16,11 @@ import pandas as pd
 from ...metrics.inputs import Floats
 from ...runs.store import Record
 from .cells import pathology_record, placed
+from .diffusion import misfit
 from .evidence import ALL, Evidence, bootstrap
 from .problems import PROBLEMS
 from .scores import LEVEL
-from ..verdicts import Estimate, Finding, NotRun, all_of, mean_of
+from ..verdicts import Estimate, Finding, NotRun, Truth, all_of, at_least, mean_of
 
 # %% ../../../nbs/studies/bnn/discrepancy_claims.ipynb #adbcd13e
 def rank_correlation(a: Any, b: Any) -> float:
@@ -49,12 +50,15 @@ def closest_to_hmc(problems: list[Evidence]) -> Finding:
         if cells.empty:
             raise NotRun("HMC could not be tuned, so there is no reference.")
         nearest[PROBLEMS[e.view.problem].label] = cells.iloc[cells.mmd_functions.argmin()]
-    wins = sum(cell.method.endswith(("svrg", "ensemble")) for cell in nearest.values())
+    sound = [e.cells(["hmc"]).q2.iloc[0] > 0 for e in problems]
     small = any(e.cells(["ensemble"]).cuts.any() for e in problems)
-    evidence = "Closest: " + ", ".join(f"{c.series} on {p}" for p, c in nearest.items())
-    if wins < 3 and small:
-        return Finding(None, evidence)
-    return Finding(wins >= 3, evidence)
+    parts: list[Truth] = []
+    named = []
+    for (problem, cell), trusted in zip(nearest.items(), sound, strict=True):
+        wins = cell.method.endswith(("svrg", "ensemble"))
+        parts.append(wins if trusted and (wins or not small) else None)
+        named.append(f"{cell.series} on {problem}" + ("" if trusted else ", where HMC's Q² < 0"))
+    return Finding(at_least(3, parts), f"Closest: {'; '.join(named)}")
 
 # %% ../../../nbs/studies/bnn/discrepancy_claims.ipynb #bf909c21
 def _order(series: pd.DataFrame) -> float:
@@ -95,10 +99,12 @@ def structure_recurs(problems: list[Evidence]) -> Finding:
         shared = a.index.intersection(b.index)
         pairs = np.triu_indices(len(shared), 1)
         found.append(rank_correlation(*(m.loc[shared, shared].to_numpy()[pairs] for m in (a, b))))
-    return Finding(
-        all_of(Estimate(rho).above(0.7) for rho in found),
-        f"Rank correlations from {min(found):.2f} to {max(found):.2f}",
+    errors = ", ".join(f"{misfit(e.view):.1%}" for e in problems)
+    evidence = (
+        f"Rank correlations from {min(found):.2f} to {max(found):.2f}. With no data, diffusion "
+        f"under the prior predicts the SGLD family's MMDs to a median of {errors}"
     )
+    return Finding(all_of(Estimate(rho).above(0.7) for rho in found), evidence)
 
 # %% ../../../nbs/studies/bnn/discrepancy_claims.ipynb #7a2eb674
 GROUPS = {

@@ -17,10 +17,10 @@ import numpy as np
 import pandas as pd
 
 from ...metrics.inputs import Floats
+from .blocks import KSD_SETS
 from .cells import View
 from .comparison import ksd_at
 from .config import CYCLES, DROPOUTS, METHODS, configure, expand, step_grid
-from .inference import KSD_SETS
 from .problems import PROBLEMS
 from .scores import inside
 from ..verdicts import Estimate, NotRun, mean_of

@@ -24,19 +24,20 @@ from ...runs.store import Record
 from .cells import View, pathology_record, view
 from .claims import claims_table
 from .curves import CURVES, curves_figure, not_run
-from ngld_nb.studies.bnn.figures import (
-    all_maps_figure,
-    coverage_figure,
-    ksd_coverage_figure,
-    map_figure,
-    problems_figure,
-)
+from .figures import coverage_figure, intervals_figure, problems_figure
 from .inference import TARGETS
+from ngld_nb.studies.bnn.maps import (
+    all_maps_figure,
+    functions_figure,
+    ksd_coverage_figure,
+    weights_figure,
+)
 from .pathologies import pathology_figure, pathology_table
 from .problems import PROBLEMS
 from .tables import problems_table, published, readable, table2
 from ngld_nb.studies.pages import (
     Html,
+    captioned,
     left_out,
     machines,
     open_store,
@@ -74,6 +75,8 @@ def _overview(views: dict[tuple[str, str], View], faults: dict[str, str], note: 
             if run["config"]["method"] == "hmc":
                 first = run["sets"]["0"]
                 tuned = "step size {step_size:g}, acceptance rate {acceptance:.2f}".format(**first)
+                if "rhat" in first:
+                    tuned += ", R-hat {rhat:.2f} (at most {largest_rhat:.2f})".format(**first)
                 html += text_html(f"HMC on {problem.label}: {tuned}.")
     runs = [run for view in views.values() for run in view.records.values()]
     return html + text_html(
@@ -96,8 +99,8 @@ def _drawings(views: list[View]) -> dict[int, Callable[[], Figure]]:
     first = views[0]
     return {number: partial(curves_figure, number, first) for number in CURVES} | {
         1: partial(coverage_figure, first),
-        7: partial(map_figure, 7, first, "weights"),
-        8: partial(map_figure, 8, first, "functions"),
+        7: partial(weights_figure, first),
+        8: partial(functions_figure, first),
         10: partial(ksd_coverage_figure, first),
         12: partial(all_maps_figure, views),
     }
@@ -112,7 +115,7 @@ def _pathologies(records: dict[str, Record], path: Path) -> Html:
         fig = new_figure((7.5, 1.5))
         table = Html()
         not_run(fig.subplots()).set_yticks([])
-    fig.suptitle("Figure 11: KSD's pathologies", weight="bold", size=10)
+    captioned(fig, "Figure 11. What the kernel Stein discrepancy cannot see")
     return save_figure(fig, path) + table
 
 # %% ../../../nbs/studies/bnn/report.ipynb #0a0d7dbe
@@ -123,6 +126,8 @@ def _figures(
         2: save_figure(problems_figure(), folder / "figure2.png"),
         11: _pathologies(records, folder / "figure11.png"),
     }
+    if bands := intervals_figure(views["af1", "fresh"]):
+        shown[2] += save_figure(bands, folder / "intervals.png")
     for mode in MODES:
         chosen = [views[problem, mode] for problem in PROBLEMS]
         suffix = "".join(f"-{word}" for word in (mode, target) if word not in ("fresh", "latent"))

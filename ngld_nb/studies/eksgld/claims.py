@@ -6,7 +6,7 @@
 __all__ = ['MNIST', 'LENET5', 'RESNET', 'NLL', 'ECE', 'AUC', 'ABSTRACT', 'TABLE_2', 'KEPT_ACCURACY', 'KEPT', 'ERROR_LEFT',
            'LEARNING', 'CONFIDENCE', 'TURNED', 'TURNED_ECE', 'DROP', 'ROTATION', 'ENTROPY', 'OOD_ENTROPY', 'OOD_KEPT',
            'OUT_OF_DISTRIBUTION', 'RULES', 'Rule', 'highest', 'lowest', 'gain', 'nll_gain', 'reproduces', 'most_wins',
-           'at_equal_time', 'sgld_fails', 'entropy_follows_error', 'claims_table']
+           'all_train', 'at_equal_time', 'sgld_fails', 'entropy_follows_error', 'claims_table']
 
 # %% ../../../nbs/studies/eksgld/claims.ipynb #e68ea287
 from collections import Counter
@@ -155,7 +155,24 @@ def most_wins(arms: list[Arm]) -> Finding:
     )
 
 
+def _failures(s: Setting) -> list[str]:
+    found = []
+    for method in METHODS:
+        runs = s.runs(method)
+        diverged = sum(run["status"] == "diverged" for run in runs)
+        counts = {"diverged": diverged, "ended at chance": sum(map(at_chance, runs))}
+        found += [f"{name(method)} {fate} in {n} of {len(runs)}" for fate, n in counts.items() if n]
+    return found
+
+
+def all_train(s: Setting) -> Finding:
+    """Whether no run diverged or ended at chance."""
+    lowest = min(s.estimate(method, ACCURACY).value for method in METHODS)
+    return Finding(not _failures(s), f"lowest mean accuracy (%): {lowest:.2f}")
+
+
 TABLE_2 = [
+    Rule("Table 2: every method trains.", "No run diverges, or ends at chance.", all_train),
     Rule(
         "Table 2: the accuracies reproduce.",
         "All six are within 3 points of the published ones (0.5 on MNIST).",
@@ -195,7 +212,7 @@ LEARNING = [
     Rule("Figure 1: SGLD fails.", "Its accuracy is below 30%.", sgld_fails, RESNET),
     Rule(
         "Figure 1: EKSGLD takes longest.",
-        "Its training time, on a machine whose load varies, is the highest.",
+        "Its training time is the highest.",
         highest(TIME, "eksgld"),
     ),
     Rule(
@@ -354,17 +371,10 @@ RULES = [*ABSTRACT, *TABLE_2, *LEARNING, *CONFIDENCE, *ROTATION, *OUT_OF_DISTRIB
 
 def _tested(rule: Rule, s: Setting) -> Finding:
     holds, evidence = rule.test(s)
-    runs = {method: s.runs(method) for method in METHODS if s.runs(method)}
-    seeds = min(map(len, runs.values()))
+    seeds = min(len(s.runs(method)) for method in METHODS if s.runs(method))
     scale = f"{seeds} seeds" if seeds > 1 else "One seed, so the uncertainty is assumed"
-    for method, found in runs.items():
-        diverged = sum(run["status"] == "diverged" for run in found)
-        if diverged:
-            scale += f". {name(method)} diverged in {diverged} of {len(found)}"
-        guessing = sum(map(at_chance, found))
-        if guessing:
-            scale += f". {name(method)} ended at chance in {guessing} of {len(found)}"
-    return Finding(holds, f"{evidence[0].upper()}{evidence[1:]}. {scale}.")
+    sentences = [evidence[0].upper() + evidence[1:], scale, *_failures(s)]
+    return Finding(holds, ". ".join(sentences) + ".")
 
 
 def _claims(arms: list[Arm]) -> Iterator[Claim]:
@@ -374,8 +384,11 @@ def _claims(arms: list[Arm]) -> Iterator[Claim]:
         if "resnet18" in models and rule.test != reproduces:
             models += stand_in
         for model in models:
-            test = partial(_tested, rule, Setting(arms, model))
-            yield Claim(f"{rule.text} [{SETTINGS[model]}]", rule.criterion, test)
+            readings = {SETTINGS[model]: Setting(arms, model)}
+            if _failures(Setting(arms, model)) and rule.test != all_train:
+                readings[f"{SETTINGS[model]}, post hoc"] = Setting(arms, model, post_hoc=True)
+            for label, s in readings.items():
+                yield Claim(f"{rule.text} [{label}]", rule.criterion, partial(_tested, rule, s))
     yield Claim(
         "Table 2: EKSGLD wins the most calibration scores, 7 of 18. [All three settings]",
         "It has the lowest ECE, MCE, NLL, SCE, TACE or OE more often than any other method.",

@@ -14,6 +14,7 @@ import pandas as pd
 from ...runs.settings import PathLike
 from .arms import SETTINGS, Arm, group, models_in, published_table, select
 from .claims import claims_table
+from .costs import on_a_fair_clock
 from .figures import FIGURES, figure
 from .recipes import METHODS, VARIANTS
 from .runner import Result
@@ -68,7 +69,7 @@ def _overview(arms: list[Arm], faults: dict[str, str], note: str) -> Html:
             for arm in select(arms, model=model)
             for run in arm.finished
         ]
-        shares = [h.loading_seconds.sum() / h.seconds.sum() for h in histories]
+        shares = [h.loading_seconds.sum() / h.get("clock", h.seconds).sum() for h in histories]
         return f"at most {max(shares):.1%}" if shares else ""
 
     counts = [
@@ -91,7 +92,8 @@ def _figures(number: int, arms: list[Arm], folder: Path) -> Html:
     html = Html()
     for variant in VARIANTS:
         path = folder / f"figure{number}{'' if variant == 'released' else '-' + variant}.png"
-        if variant == "released" or any(arm.finished for arm in select(arms, variant=variant)):
+        own = select(arms, variant=variant)
+        if variant == "released" or 2 * sum(bool(arm.trained) for arm in own) > len(own):
             html += save_figure(figure(number, arms, variant), path)
         else:
             path.unlink(missing_ok=True)
@@ -102,7 +104,7 @@ def write_report(out: PathLike | None = None, to: PathLike | None = None, note: 
     """Write the tables, figures and verdicts of `out` into `to`, by default `out`/eksgld."""
     store, folder = open_store(out, to, "eksgld")
     records, faults = store.scan()
-    arms = group(records.values())
+    arms = group(on_a_fair_clock(records.values(), store.root))
     tables = {1: published_table(1), 2: table2(arms), 3: table3(), 4: table4()}
     for number, table in tables.items():
         save_table(table, folder / "tables" / f"table{number}.csv")

@@ -13,16 +13,15 @@ import tempfile
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path, PurePosixPath
+from types import ModuleType
 
 from torchvision.datasets import CIFAR10, MNIST, SVHN
+from torchvision.datasets.utils import check_md5
 
 from ...files import locked
 from ...runs.progress import Progress, say
-
-# %% ../../../nbs/studies/eksgld/sources.ipynb #3c76ed52
-with warnings.catch_warnings(action="ignore"):  # its own progress bar asks for ipywidgets
-    import pooch
 
 # %% ../../../nbs/studies/eksgld/sources.ipynb #6e0c7878
 @dataclass(frozen=True)
@@ -88,9 +87,15 @@ class _Meter(Progress):
     close = reset
 
 
-def _download(url: str, path: str, owner: pooch.Pooch) -> None:
+def _pooch() -> ModuleType:
+    """Imported only to fetch, so that a machine which has the data needs no downloader."""
+    with warnings.catch_warnings(action="ignore"):  # its own progress bar asks for ipywidgets
+        return import_module("pooch")
+
+
+def _download(url: str, path: str, owner: object) -> None:
     Path(path).unlink()  # pooch made it for its owner's eyes only
-    pooch.HTTPDownloader(progressbar=_Meter(total=0), timeout=TIMEOUT)(url, path, owner)
+    _pooch().HTTPDownloader(progressbar=_Meter(total=0), timeout=TIMEOUT)(url, path, owner)
 
 
 def _plain_data(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo:
@@ -115,14 +120,14 @@ def _fetch(source: Source, root: Path) -> None:
     target = source.target(root)
     if not archive.exists():
         say(f"Downloading {source.url}")
-        pooch.Pooch(
+        _pooch().Pooch(
             archive.parent,
             base_url="",
             registry={archive.name: f"md5:{source.md5}"},
             urls={archive.name: source.url},
             retry_if_failed=RETRIES,
         ).fetch(archive.name, downloader=_download)
-    elif pooch.file_hash(archive, "md5") != source.md5:
+    elif not check_md5(archive, source.md5):
         raise ValueError(f"{archive} is not the official file: its MD5 is not {source.md5}")
     if archive != target:
         _unpack(archive, target)
@@ -138,7 +143,7 @@ def ensure(sources: Sequence[Source], root: Path) -> None:
             for source in sources:
                 if not source.is_ready(root):
                     _fetch(source, root)
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         wanted = "".join(
             f"  {s.url}\n    as {s.archive(root)}\n" for s in sources if not s.is_ready(root)
         )

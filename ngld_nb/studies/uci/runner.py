@@ -14,10 +14,9 @@ import pandas as pd
 
 from ...checks import choice, given, whole
 from ...files import fingerprint
-from ...runs.progress import Progress
+from ...runs.runner import complete_records
 from ...runs.settings import PathLike, Settings
 from ...runs.store import Store
-from ...runs.workers import Job, open_workers
 from .data import Names, bundled_table, chosen, find_tables
 from .protocols import PROTOCOLS
 from .scoring import NETWORKS, revision_of, score_split
@@ -112,21 +111,9 @@ def run(
     runs = list(plan(folder, tables, splits, budget, models, protocol))
     if not runs:
         raise ValueError(f"None of the models {models!r} applies to the tables {tables!r}.")
-    store = open_results(out)
-    missing = [(table, c) for table, c in runs if not store.find(_name_of(c), c, announce=True)]
-    progress = Progress(len(missing))
-
-    def job(table: pd.DataFrame, config: dict[str, Any]) -> Job:
-        record = yield partial(score_split, table, config)
-        with store.claim(_name_of(config)):
-            store.save(_name_of(config), record, {})
-        progress.advance(1, "{table}, {model}, split {split}".format(**config), pause=0)
-
-    with open_workers(None, len(missing)) as workers:
-        workers.run((_name_of(config), job(table, config)) for table, config in missing)
-        store.summarise()
-    records = [store.find(_name_of(config), config) for _, config in runs]
-    return pd.DataFrame([r["config"] | r["metrics"] for r in records if r])
+    calls = {_name_of(c): (c, partial(score_split, table, c)) for table, c in runs}
+    records = complete_records(calls, open_results(out))
+    return pd.DataFrame([r["config"] | r["metrics"] for r in records])
 
 # %% ../../../nbs/studies/uci/runner.ipynb #7c96c067
 MEANS = ["nll", "gaussian_nll", "coverage", "log_loss", "accuracy"]
