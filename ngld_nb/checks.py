@@ -6,6 +6,7 @@
 __all__ = ['choice', 'given', 'real', 'whole', 'named_classes']
 
 # %% ../nbs/checks.ipynb #bdc1caf8
+import difflib
 import math
 import pkgutil
 from collections.abc import Iterable
@@ -16,9 +17,13 @@ from typing import Any
 def choice(name: str, value: Any, options: Iterable[str]) -> str:
     """The option that `value` spells, whatever its letter case."""
     spellings = {option.casefold(): option for option in options}
-    if not isinstance(value, str) or value.strip().casefold() not in spellings:
-        raise ValueError(f"Unknown {name} {value!r}. Choose from: {', '.join(spellings.values())}.")
-    return spellings[value.strip().casefold()]
+    typed = value.strip().casefold() if isinstance(value, str) else None
+    if typed in spellings:
+        return spellings[typed]
+    message = f"Unknown {name} {value!r}. Choose from: {', '.join(spellings.values())}."
+    for nearest in difflib.get_close_matches(typed or "", spellings, n=1, cutoff=0.65):
+        message += f" Did you mean {spellings[nearest]!r}?"
+    raise ValueError(message)
 
 # %% ../nbs/checks.ipynb #8aec6bd8
 def given(value: Any) -> bool:

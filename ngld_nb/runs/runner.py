@@ -11,12 +11,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, count, takewhile
 from typing import TypeAlias
 
 from ..checks import given
+from .executors import CALLS_EACH
 from .machine import pick_device
-from .progress import Progress, say
+from .progress import Progress, say, timed
 from .store import Record, Store
 from .workers import Call, Job, Workers, open_workers
 
@@ -33,6 +35,7 @@ class Work:
     gib_each: float = 1
     device: str = "cpu"
     check: Call | None = None  # raises at once what would otherwise stop every job
+    progress: Progress | None = None  # that the jobs advance
 
 # %% ../../nbs/runs/runner.ipynb #d874b90c
 @dataclass
@@ -64,6 +67,19 @@ class Deadline:
                 self.longest = max(self.longest, time.monotonic() - start)
         after()
 
+# %% ../../nbs/runs/runner.ipynb #25eeacf5
+def _clocked(job: Job, progress: Progress, workers: Callable[[], float]) -> Job:
+    """`job`, with the time of its calls added to `progress`."""
+    result = None
+    with closing(job):
+        while True:
+            try:
+                call = job.send(result)
+            except StopIteration:
+                return
+            result, seconds = yield partial(timed, call)
+            progress.busy += seconds / workers()
+
 # %% ../../nbs/runs/runner.ipynb #21c47f78
 def _rounds(stage: Stage, workers: Workers) -> Iterator[Iterable[tuple[str, Job]]]:
     """The jobs of `stage` that have not failed, for as long as it has any."""
@@ -90,11 +106,19 @@ def complete(
     clock = deadline or Deadline()
     on_gpu = not given(scheduler) and pick_device(work.device).type != "cpu"
     with open_workers(scheduler, 1 if on_gpu else work.calls, work.gib_each) as workers:
+
+        def count_workers() -> float:
+            return workers.width() / (CALLS_EACH if given(scheduler) else 1)
+
+        def watched(job: Job) -> Job:
+            job = _clocked(job, work.progress, count_workers) if work.progress else job
+            return clock.watch(job, after)
+
         if work.calls and work.check:
             workers.check(work.check)
         for jobs in (jobs for stage in work.stages for jobs in _rounds(stage, workers)):
             in_time = takewhile(lambda _: not clock.stops(), jobs)
-            workers.run((name, clock.watch(job, after)) for name, job in in_time)
+            workers.run((name, watched(job)) for name, job in in_time)
             if clock.reached:
                 break
         store.summarise()
@@ -114,5 +138,5 @@ def complete_records(
         progress.advance(1, name, pause=0)
 
     jobs = ((name, job(name)) for name in missing)
-    complete(Work([lambda: jobs], len(missing), gib_each), store)
+    complete(Work([lambda: jobs], len(missing), gib_each, progress=progress), store)
     return [store.read(name) for name in runs]

@@ -9,7 +9,7 @@ __all__ = ['PathLike', 'CHECKOUT', 'ASSETS', 'T', 'STUDIES', 'as_path', 'listed'
 import configparser
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -128,17 +128,27 @@ class Settings:
                 raise ValueError(f"In [{section}]: {error}") from None
         return found
 
-# %% ../../nbs/runs/settings.ipynb #6e7082fa
-def check_parameters(namespace: dict[str, Any], known: Collection[str]) -> None:
-    """Refuse plain values in a notebook's `namespace` whose names are not `known`."""
-    plain = {
-        name: value
-        for name, value in namespace.items()
-        if isinstance(value, str | int | float | list | dict | None)
-        and not name.startswith(("_", "PAPERMILL_"))
-        and not (name in ("In", "Out") and isinstance(value, list | dict))  # IPython's history
-    }
-    parameters = [name for name in plain if name in known and name not in ("In", "Out")]
-    for name in plain.keys() - set(parameters):
-        value = namespace.pop(name)
-        namespace[choice("parameter", name, parameters)] = value
+# %% ../../nbs/runs/settings.ipynb #577749d7
+def _names_set(cell: str) -> list[str]:
+    return re.findall(r"^(?!PAPERMILL_)([A-Za-z]\w*) *(?::[^=\n]+)?=(?!=)", cell, re.MULTILINE)
+
+
+def _unchecked_names(history: Sequence[str], parameters: Collection[str]) -> list[str]:
+    """The names set since the last check, from the first cell that set a parameter."""
+    names: list[str] = []
+    for cell in history[:-1]:
+        if "check_parameters(" in cell:
+            names = []
+        elif names or any(name in parameters for name in _names_set(cell)):
+            names += _names_set(cell)
+    return names
+
+
+def check_parameters(namespace: dict[str, Any], *known: str | Collection[str]) -> None:
+    """Refuse a name set among a notebook's parameters, unless one of the lists `known` has it."""
+    lists = (listed(names) if isinstance(names, str) else sorted(names) for names in known)
+    parameters = [name for names in lists for name in names if name not in ("In", "Out")]
+    for name in _unchecked_names(namespace.get("_ih", []), parameters):
+        if name not in parameters and name in namespace:
+            right = choice("parameter", name, parameters)
+            namespace[right] = namespace.pop(name)

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ...chains.descent import adam
+from ...chains.packs import is_cached
 from ...chains.streams import initial_weights
 from ...checks import given
 from ...runs.machine import pick_device, provenance, repeatable
@@ -140,9 +141,15 @@ def fit_jobs(
         yield name, job(fits, name)
 
 
-def fit_work(stages: Sequence[Stage], calls: int, device: str) -> Work:
+def fit_work(stages: Sequence[Stage], calls: int, device: str, progress: Progress) -> Work:
     """`stages`, with what a worker needs for them."""
-    return Work(stages, calls, gib_each=2, device=device, check=partial(pick_device, device))
+    if calls and not is_batched(device) and not is_cached("sgmcmc"):
+        say(
+            "Compiling the samplers for this machine, each at its first use. That can take two "
+            "minutes in all, is done only once, and is not counted in the time left."
+        )
+    check = partial(pick_device, device)
+    return Work(stages, calls, gib_each=2, device=device, check=check, progress=progress)
 
 # %% ../../../nbs/studies/bnn/runner.ipynb #db9e011f
 @dataclass(frozen=True)
@@ -193,8 +200,9 @@ def run(
     done = datasets - len(missing)
     say(f"{done:,} of {datasets:,} fits (a configuration on a training set) are done.")
     device = placed_on(device)
-    jobs = fit_jobs({config: missing}, store, device, Progress(len(missing) * seconds(config)))
-    complete(fit_work([lambda: jobs], len(missing), device), store, scheduler)
+    progress = Progress(len(missing) * seconds(config))
+    jobs = fit_jobs({config: missing}, store, device, progress)
+    complete(fit_work([lambda: jobs], len(missing), device, progress), store, scheduler)
     result = result_of(store, config, datasets)
     say(repr(result))
     return result

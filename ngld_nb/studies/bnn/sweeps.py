@@ -61,13 +61,14 @@ def work(configs: dict[Config, int], store: Store, device: str, compare: bool = 
     left = left_to_do(configs, store, compare=compare)
     count = sum(map(len, left.sets.values()))
     total = sum(configs.values())
-    say(f"{total - count:,} of {total:,} fits (a configuration on a training set) are done.")
+    done = f"{total - count:,} of {total:,} fits (a configuration on a training set) are done."
+    say(f"The benchmark: {done}")
     fitting = sum(seconds(config) * len(sets) for config, sets in left.sets.items())
     progress = Progress(fitting + sum(comparison.seconds for comparison in left.comparisons))
 
     if not compare:  # then the first training set needs no block of its own
         jobs = fit_jobs(left.sets, store, device, progress)
-        return fit_work([lambda: jobs], count, device)
+        return fit_work([lambda: jobs], count, device, progress)
 
     def ready() -> list[tuple[str, Job]]:
         wanted = comparisons(store, configs)
@@ -80,7 +81,8 @@ def work(configs: dict[Config, int], store: Store, device: str, compare: bool = 
 
     first = fit_jobs({c: s & {0} for c, s in left.sets.items()}, store, device, progress)
     later = after_the_first()
-    return fit_work([lambda: first, lambda: later, ready], count + len(left.comparisons), device)
+    calls = count + len(left.comparisons)
+    return fit_work([lambda: first, lambda: later, ready], calls, device, progress)
 
 
 def sweep(

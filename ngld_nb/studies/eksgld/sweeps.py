@@ -120,7 +120,7 @@ def _job(config: Config, store: Store, root: Path, device: str, progress: Progre
 def work(configs: Sequence[Config], store: Store, root: Path, device: str) -> Work:
     """Those of `configs` that `store` lacks, with their images under `root`."""
     missing = [c for c in configs if not store.find(c.name, asdict(c), announce=True)]
-    say(f"{len(configs) - len(missing)} of {len(configs)} runs are already done.")
+    say(f"The EKSGLD study: {len(configs) - len(missing)} of {len(configs)} runs are already done.")
     progress = Progress(sum(map(seconds, missing)))
 
     def left() -> list[tuple[str, Job]]:
@@ -128,7 +128,8 @@ def work(configs: Sequence[Config], store: Store, root: Path, device: str) -> Wo
         return [(c.name, _job(c, store, root, device, progress)) for c in still]
 
     gib_each = max((WORKER_GIB[c.model] for c in missing), default=1)
-    return Work([left], len(missing), gib_each, device, partial(check_ready, missing, root, device))
+    check = partial(check_ready, missing, root, device)
+    return Work([left], len(missing), gib_each, device, check, progress)
 
 
 def sweep(
