@@ -136,7 +136,7 @@ def _dry_run(args: argparse.Namespace, settings: Settings, store: Path) -> None:
 
 
 def _report(store: Path, studies: Sequence[str], to: str | None, note: str = "") -> None:
-    from ngld_nb.runs.notebooks import write_page
+    from ngld_nb.runs.page import write_page
 
     print("Drawing the tables and figures.", flush=True)
     page = write_page(store, studies, to, note)

@@ -15,9 +15,10 @@ import nbformat
 from IPython.core.inputtransformer2 import TransformerManager
 
 from tools.links import ROOT, relink
+from tools.tidy import tidy
 
 WRITTEN = "README.md", "nbs", "ngld_nb"
-STEPS = ["ruff", "format", "--no-cache", "nbs"], ["nbdev-export"], ["nbdev-clean"]
+STEPS = ["ruff", "format", "--no-cache", "nbs"], ["nbdev-export"]
 
 
 def _contents(root: Path) -> dict[Path, bytes]:
@@ -48,6 +49,12 @@ def _syntax_errors(path: Path, text: bytes) -> Iterator[str]:
             yield f"{path}, cell {number}, line {error.lineno}: {error.msg}\n    {line}"
 
 
+def _tidy_file(path: Path) -> None:
+    notebook = nbformat.read(path, as_version=4)
+    tidy(notebook)
+    path.write_text(nbformat.writes(nbformat.from_dict(notebook)) + "\n", "utf-8")
+
+
 def _readme(index: Path) -> str:
     """The front page as Markdown. It lies one level above its notebook, so its links move."""
     parts = []
@@ -76,6 +83,8 @@ def exported(sources: dict[Path, bytes]) -> dict[Path, bytes]:
             done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
             if done.returncode:
                 raise ValueError(f"{name} failed:\n{done.stdout}{done.stderr}")
+        for path in notebooks:
+            _tidy_file(scratch / path)
         (scratch / "README.md").write_text(_readme(scratch / "nbs/index.ipynb"), "utf-8")
         return _contents(scratch)
 

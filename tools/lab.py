@@ -7,9 +7,9 @@ from ipykernel.ipkernel import IPythonKernel
 from ipykernel.kernelspec import get_kernel_dict
 from jupyter_server.services.contents.largefilemanager import AsyncLargeFileManager
 from jupyterlab.labapp import LabApp
-from nbdev.clean import clean_nb
 
 from tools.links import ROOT
+from tools.tidy import tidy
 
 KERNEL = {
     "kernelspec": {
@@ -41,7 +41,7 @@ class BookFiles(AsyncLargeFileManager):
 
     async def save(self, model: Any, path: str = "") -> Any:
         if _in_the_book(path, model):
-            clean_nb(model["content"], allowed_cell_metadata_keys=["tags"])
+            tidy(model["content"])
         return await super().save(model, path)
 
 

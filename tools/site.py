@@ -2,11 +2,12 @@
 
 import argparse
 import ast
-import base64
-import io
 import posixpath
+import re
 import shutil
 import subprocess
+import tarfile
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,18 @@ from fastcore.nbio import mk_cell, read_nb, write_nb
 from nbdev import processors
 from nbdev.frontmatter import FrontmatterProc
 from nbdev.process import NBProcessor
-from PIL import Image
 
-from ngld_nb.studies import bnn, eksgld
-from tools import pages
+from ngld_nb.studies.pages import filled
+from tools import reference, results
 from tools.colab import Home, copy_path, standalone, stands_alone
 from tools.links import ROOT, notebooks, on_site, relink
+from tools.tidy import size_images
 
 STAGE = ROOT / "_proc"
 SITE = ROOT / "_docs"
 STUDIES = "eksgld", "bnn", "uci", "verdict", "beyond"
 MARKDOWN = ["CONTRIBUTING.md", *(f"papers/{study}/README.md" for study in STUDIES)]
+ARCHIVE = "ngld_nb.tar.gz"
 NO_QUARTO = """make docs needs Quarto, which is not on the PATH. Either
   install it from https://quarto.org/docs/get-started/, or
   conda create -n quarto -c conda-forge quarto && conda run -n quarto make docs
@@ -54,17 +56,50 @@ def _relinked(text: str, source: str) -> str:
     return relink(text, source, address)
 
 
-def _show_exports(cell: Any) -> None:
-    """nbdev would hide most exported code. A book shows it, with the plumbing folded."""
+def _prose(text: str, source: str) -> str:
+    """Markdown from the file `source`, as Quarto needs it. It takes no alt text from a caption."""
+
+    def described(image: re.Match[str]) -> str:
+        alt = re.sub(r'["\\]', "", image[2])
+        return f'{image[1]}{{fig-alt="{alt}" {image[3] or ""}}}'
+
+    text = _unbroken(_relinked(text, source))
+    return re.sub(r"^(!\[(.+)\]\(\S+?\))(?:\{(.*)\})?$", described, text, flags=re.MULTILINE)
+
+
+def _folded(code: str, summary: str) -> str:
+    return f'#| code-fold: true\n#| code-summary: "{summary}"\n{code}'
+
+
+def _is_import(cell: Any) -> bool:
+    """Whether nbdev would hide the cell, and it only imports."""
+    hidden = cell.source.partition("\n")[0] in ("#| export", "#| exporti", "#| hide")
+    imports = ast.Import, ast.ImportFrom
+    return hidden and all(isinstance(node, imports) for node in ast.parse(cell.source).body)
+
+
+def _joined_imports(cells: list[Any]) -> list[Any]:
+    """`cells`, with each run of hidden imports as one folded cell."""
+    joined = []
+    for imports, run in groupby(cells, _is_import):
+        if imports:
+            code = "\n".join(cell.source.partition("\n")[2] for cell in run)
+            joined.append(mk_cell(_folded(code, "Imports, which the code below needs")))
+        else:
+            joined += run
+    return joined
+
+
+def _show_code(cell: Any) -> None:
+    """nbdev would hide most exported code. A book shows all of it, with the plumbing folded."""
     directive, _, code = cell.source.partition("\n")
     if directive == "#| exports":
         cell.source = code
-    elif directive in ("#| export", "#| exporti"):
+    elif directive in ("#| export", "#| exporti", "#| hide", "#| echo: false"):
         definitions = ast.FunctionDef, ast.ClassDef
-        body = ast.parse(code).body
-        names = ", ".join(node.name for node in body if isinstance(node, definitions))
-        if names or any(isinstance(n, ast.Assign) and "_all_" not in code for n in body):
-            cell.source = f'#| code-fold: true\n#| code-summary: "`{names or "Code"}`"\n{code}'
+        names = [node.name for node in ast.parse(code).body if isinstance(node, definitions)]
+        cell.source = _folded(code, f"`{', '.join(names)}`" if names else "Code")
+    cell.source = re.sub(r"^#\| fig-cap:(.*)", r"\g<0>\n#| fig-alt:\1", cell.source, flags=re.M)
 
 
 def _inline_html(cell: Any) -> None:
@@ -76,25 +111,49 @@ def _inline_html(cell: Any) -> None:
             data["text/markdown"] = ["```{=html}\n", *lines, "\n```"]
 
 
-def _size_images(cell: Any) -> None:
-    """Show a figure at 110 pixels to the inch, whatever resolution it was stored at."""
-    for output in cell.outputs:
-        png = output.get("data", {}).get("image/png")
-        if png:
-            with Image.open(io.BytesIO(base64.b64decode("".join(png)))) as image:
-                width, height = (round(110 * side / image.info["dpi"][0]) for side in image.size)
-            output["metadata"] = {"image/png": {"width": width, "height": height}}
+def install_text(home: Home | None) -> str:
+    """How to get the code: from its repository if that is known, and else from the site."""
+    if home:
+        source = f'pip install "git+{home.repository}@{home.ref}"'
+        return f"```sh\n{source}\n```\n\nFor the whole code, `git clone {home.repository}`."
+    return (
+        f'<a href="{ARCHIVE}">Download the code</a>, and run:\n\n'
+        f"```sh\ntar xzf {ARCHIVE} && cd ngld_nb\npip install .\n```"
+    )
+
+
+def _write_archive(path: Path) -> None:
+    """The files that git tracks, as they are now."""
+    names = subprocess.check_output(["git", "ls-files", "-z"], cwd=ROOT, text=True).split("\0")
+    with tarfile.open(path, "w:gz", compresslevel=6) as archive:
+        for name in names:
+            if (ROOT / name).is_file():
+                archive.add(ROOT / name, f"ngld_nb/{name}")
+
+
+def _generated(path: str, cells: list[Any], home: Home | None) -> list[Any]:
+    """The `cells` of the notebook at `path`, with whatever the site adds to them."""
+    if found := re.fullmatch(r"nbs/report_(\w+)\.ipynb", path):
+        return results.report(cells, found[1], STAGE)
+    if found := re.fullmatch(r"nbs/studies/(\w+)/claims\.ipynb", path):
+        return results.claims(cells, found[1])
+    if re.fullmatch(r"nbs/reference/(?!index).*", path):
+        return reference.fill(cells)
+    if path == "nbs/index.ipynb":
+        cells[1].source = filled(cells[1].source, {"install": install_text(home)})
+    return cells
 
 
 def _stage_notebook(path: str, home: Home | None) -> None:
     notebook = read_nb(ROOT / path)
+    notebook.cells = _joined_imports(_generated(path, list(notebook.cells), home))
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
-            cell.source = _unbroken(_relinked(cell.source, path))
+            cell.source = _prose(cell.source, path)
         elif cell.cell_type == "code":
-            _show_exports(cell)
+            _show_code(cell)
             _inline_html(cell)
-            _size_images(cell)
+            size_images(cell, per_inch=110)
     if home and stands_alone(path):
         copy = posixpath.relpath(copy_path(path), posixpath.dirname(on_site(path)) or ".")
         links = {"Open in Colab": home.colab_link(path), "Download this notebook": copy}
@@ -107,7 +166,7 @@ def _stage_notebook(path: str, home: Home | None) -> None:
 
 
 def _stage_markdown(text: str, path: str) -> None:
-    title, _, body = _unbroken(_relinked(text, path)).partition("\n")
+    title, _, body = _prose(text, path).partition("\n")
     _staged(path).write_text(f'---\ntitle: "{title.removeprefix("# ")}"\n---\n{body}', "utf-8")
 
 
@@ -117,13 +176,10 @@ def stage(home: Home | None) -> None:
     shutil.copytree(ROOT / "nbs", STAGE, ignore=shutil.ignore_patterns("*.ipynb", ".*"))
     for path in notebooks():
         _stage_notebook(path, home)
-    for name, study in {"eksgld": eksgld, "bnn": bnn}.items():  # most figures are not committed
-        study.write_report(ROOT / f"papers/{name}/results", STAGE / "papers" / name)
     for path in MARKDOWN:
-        folder = posixpath.dirname(path)
-        appendix = pages.appendix(folder, STAGE / folder / "figures")
-        _stage_markdown((ROOT / path).read_text("utf-8") + appendix, path)
-    _stage_markdown(pages.reference(), "nbs/reference.md")
+        _stage_markdown((ROOT / path).read_text("utf-8"), path)
+    if not home:
+        _write_archive(STAGE / ARCHIVE)
 
 
 def build(home: Home | None) -> None:

@@ -19,7 +19,7 @@ from ...checks import choice
 from ...plots import LOOKS, STYLE, TARGET, new_figure
 from ...runs.store import Record
 from .cells import View, nearest, series_label
-from .curves import not_run, titled
+from .curves import not_run, titled, with_results
 from .inference import TARGETS
 from .problems import PROBLEMS, TrainingSet, shared_inputs, training_set
 from .runner import Result
@@ -46,10 +46,12 @@ def draw_coverage(picp_ax: Axes, ccp_ax: Axes, record: Record, target: str) -> N
 
 def coverage_figure(view: View) -> Figure:
     """Figure 1: PICP and CCP of three methods."""
-    fig = new_figure((9, 5))
     scored, drawn = view.cells.dropna(subset="mcp"), []
-    for axes, method in zip(fig.subplots(2, 3).T, ("sgld", "la-kfac", "ensemble"), strict=True):
-        title = LOOKS[method].label
+    methods = {LOOKS[method].label: method for method in ("sgld", "la-kfac", "ensemble")}
+    methods, absent = with_results(methods, lambda method: method in set(scored.method))
+    fig = new_figure((max(3 * len(methods), 6), 5))
+    columns = fig.subplots(2, len(methods), squeeze=False).T
+    for axes, (title, method) in zip(columns, methods.items(), strict=True):
         if (scored.method == method).any():
             drawn.append(best := nearest(scored[scored.method == method]))
             draw_coverage(axes[0], axes[1], view.records[best.run], view.target)
@@ -58,7 +60,7 @@ def coverage_figure(view: View) -> Figure:
             for ax in axes:
                 not_run(ax).set_yticks([])
         axes[0].set_title(title)
-    return titled(fig, 1, view, scored.loc[[cell.name for cell in drawn]])
+    return titled(fig, 1, view, scored.loc[[cell.name for cell in drawn]], absent)
 
 
 def draw_problem(ax: Axes, data: TrainingSet) -> Axes:

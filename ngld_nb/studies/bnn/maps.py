@@ -17,7 +17,7 @@ from matplotlib.patches import Rectangle
 from ...plots import LOOKS, TARGET, new_figure
 from .cells import View, placed
 from .config import step_grid
-from .curves import not_run, on_scale, titled
+from .curves import not_run, on_scale, titled, with_results
 from .diffusion import predicted_path
 from .problems import PROBLEMS
 from .scores import LEVEL
@@ -124,12 +124,17 @@ def functions_figure(view: View) -> Figure:
 
 
 def all_maps_figure(views: list[View]) -> Figure:
-    """Figure 12: the weight-space map of each of four `views`."""
-    fig = new_figure((9.5, 6.4))
-    for ax, own in zip(fig.subplots(2, 2).flat, views, strict=True):
+    """Figure 12: the weight-space map of each of four `views` that has results."""
+    labelled = {PROBLEMS[own.problem].label: own for own in views}
+    drawn, absent = with_results(labelled, lambda own: len(own.cells) > 0)
+    rows = 1 if len(drawn) < 3 else 2
+    fig = new_figure((9.5 if len(drawn) > 1 else 7.5, 4.8 if rows == 1 else 6.4))
+    for place, (label, own) in enumerate(drawn.items(), start=1):
+        ax = fig.add_subplot(rows, min(len(drawn), 2), place)
         draw_map(ax, own, "weights")
-        ax.set_title(PROBLEMS[own.problem].label)
-    return titled(_with_legend(fig), 12, views[0], views[0].cells, "HMC lies outside each plane.")
+        ax.set_title(label)
+    more = f"HMC lies outside each plane. {absent}"
+    return titled(_with_legend(fig), 12, views[0], views[0].cells, more)
 
 # %% ../../../nbs/studies/bnn/maps.ipynb #eaae1e83
 def ksd_coverage_figure(view: View) -> Figure:

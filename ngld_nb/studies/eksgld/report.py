@@ -11,16 +11,26 @@ from pathlib import Path
 
 import pandas as pd
 
+from ...plots import LOOKS
 from ...runs.settings import PathLike
-from .arms import SETTINGS, Arm, group, models_in, published_table, select
+from ngld_nb.studies.eksgld.arms import (
+    SETTINGS,
+    Arm,
+    group,
+    models_in,
+    published_row,
+    published_table,
+    select,
+)
 from .claims import claims_table
 from .costs import on_a_fair_clock
 from .figures import FIGURES, figure
 from .recipes import METHODS, VARIANTS
 from .runner import Result
-from .tables import FURTHER, comparison, table2, table3, table4
+from .tables import FURTHER, as_printed, comparison, table2, table3, table4
 from ngld_nb.studies.pages import (
     Html,
+    heading,
     left_out,
     machines,
     open_store,
@@ -28,6 +38,7 @@ from ngld_nb.studies.pages import (
     save_figure,
     save_table,
     table_html,
+    tally,
     text_html,
 )
 
@@ -56,6 +67,7 @@ class Report:
     further: Html
     figures: dict[int, Html]
     claims: Html = Html()
+    summary: Html = Html()  # what was run and found, in a few lines
 
 
 def _overview(arms: list[Arm], faults: dict[str, str], note: str) -> Html:
@@ -74,7 +86,7 @@ def _overview(arms: list[Arm], faults: dict[str, str], note: str) -> Html:
 
     counts = [
         {"Setting": SETTINGS[m]}
-        | {v: count(m, v) for v in VARIANTS}
+        | {heading(v): count(m, v) for v in VARIANTS}
         | {"Time spent loading": loading(m)}
         for m in models_in(arms)
     ]
@@ -99,6 +111,32 @@ def _figures(number: int, arms: list[Arm], folder: Path) -> Html:
             path.unlink(missing_ok=True)
     return html
 
+# %% ../../../nbs/studies/eksgld/report.ipynb #f9af8615
+def _finding(arms: list[Arm], model: str) -> str:
+    def named(arm: Arm) -> str:
+        changes = f" ({arm.label})" if arm.label else ""
+        accuracy, _ = as_printed(arm, "accuracy")
+        return f"{arm['variant']} {LOOKS[arm['method']].label}{changes}, with {accuracy:.2f}%"
+
+    own = select(arms, model=model)
+    runs = [run for arm in own for run in arm.runs]
+    diverged = sum(run["status"] == "diverged" for run in runs)
+    text = f"{SETTINGS[model]}. Runs: {len(runs)}, of which {diverged} diverged."
+    ranked = sorted((arm for arm in own if arm.finished), key=lambda arm: -arm.score("accuracy")[0])
+    if ranked:
+        text += f" The most accurate is {named(ranked[0])}."
+    for arm in select(ranked, variant="released")[:1]:
+        if arm is not ranked[0]:
+            text += f" Of the authors' methods it is {named(arm)}."
+        if published := published_row(model, arm["method"]):
+            text += f" The article has {published['accuracy_pct']}% for it."
+    return text
+
+
+def _summary(arms: list[Arm], claims: pd.DataFrame) -> Html:
+    lines = [_finding(arms, model) for model in SETTINGS if select(arms, model=model)]
+    return sum(map(text_html, lines or ["Nothing was run."]), Html()) + tally(claims)
+
 # %% ../../../nbs/studies/eksgld/report.ipynb #45e4ecaf
 def write_report(out: PathLike | None = None, to: PathLike | None = None, note: str = "") -> Report:
     """Write the tables, figures and verdicts of `out` into `to`, by default `out`/eksgld."""
@@ -115,9 +153,10 @@ def write_report(out: PathLike | None = None, to: PathLike | None = None, note: 
             further += text_html(SETTINGS[model], "h3") + table_html(
                 comparison(arms, model, columns=FURTHER)
             )
-    shown = {number: table_html(table) for number, table in tables.items()} | {
-        2: scores + text_html(FAULTY)
-    }
+    shown = {number: table_html(table.rename(columns=heading)) for number, table in tables.items()}
+    shown[2] = scores + text_html(FAULTY)
     figures = {number: _figures(number, arms, folder / "figures") for number in FIGURES}
-    claims = save_claims(claims_table(arms), folder)
-    return Report(_overview(arms, faults, str(note)), shown, further, figures, claims)
+    claims = claims_table(arms)
+    overview = _overview(arms, faults, str(note))
+    verdicts = save_claims(claims, folder)
+    return Report(overview, shown, further, figures, verdicts, _summary(arms, claims))
