@@ -18,7 +18,7 @@ install: .venv/.ok
 	touch $@
 
 lab: install
-	"$(BIN)/python" -m tools.lab nbs/index.ipynb
+	"$(BIN)/python" -m tools.lab --notebook-dir . nbs/index.ipynb
 
 export: install  ## after editing a notebook
 	"$(BIN)/python" -m tools.export
@@ -34,8 +34,8 @@ lint: install  ## static checks, then an export in a scratch copy, which must ch
 docs: install  ## the site, in _docs/
 	"$(BIN)/python" -m tools.site $(FLAGS)
 
-check-docs: docs  ## every page of the site, in headless Chromium
-	"$(BIN)/pytest" tests/check_site.py
+check-docs: docs  ## the site, report.html and JupyterLab, in headless Chromium
+	"$(BIN)/pytest" tests/check_site.py tests/check_report.py tests/check_lab.py
 
 check-package: install  ## the last commit, installed outside the checkout
 	"$(BIN)/pytest" tests/check_package.py

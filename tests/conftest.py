@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ from ngld_nb.studies.eksgld.sources import SOURCES
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "reference"
+PHONE = {"width": 390, "height": 844}
+WIDE = {"width": 1440, "height": 900}
 
 
 def tool(name, *arguments, cwd=ROOT):
@@ -32,3 +35,13 @@ def data_root(dataset):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    found = next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)
+    assert found, "These checks need chromium or google-chrome on the PATH."
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=found)

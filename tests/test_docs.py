@@ -2,6 +2,7 @@
 
 import re
 import sys
+import tarfile
 from importlib import import_module
 from pathlib import Path
 
@@ -11,11 +12,10 @@ import torch
 import yaml
 from conftest import ROOT
 from nbdev.export import nb_export
-from test_layout import PUBLIC
 
 import ngld_nb
-from ngld_nb import Batch, Posterior, fit
-from tools import pages
+from ngld_nb import Posterior, fit
+from tools import site
 from tools.colab import Home, standalone, stands_alone
 from tools.links import notebooks, on_site, relink
 from tools.site import MARKDOWN
@@ -97,7 +97,7 @@ def test_the_reading_order_has_every_page_once():
     listed = re.findall(r"[\w/]+\.(?:ipynb|md)", text)
     for folder in re.findall(r"- auto: ([\w/]+)", text):
         listed += [on_site(path) for path in notebooks() if path.startswith(f"nbs/{folder}/")]
-    assert sorted(listed) == sorted(map(on_site, [*notebooks(), *MARKDOWN, "reference.md"]))
+    assert sorted(listed) == sorted(map(on_site, [*notebooks(), *MARKDOWN]))
 
 
 @pytest.mark.parametrize("path", ["README.md", *MARKDOWN])
@@ -107,27 +107,73 @@ def test_links_resolve(path):
     assert targets and [target for target in targets if not (ROOT / target).exists()] == []
 
 
-def test_the_reference_has_every_public_name():
-    text = pages.reference()
-    assert "### `Posterior.predict`" in text and "- `num_data`: N," in text
-    assert "fit(make_model, data, *, likelihood='categorical'," in text
-    names = {name for names in PUBLIC.values() for name in names.split()}
-    assert names <= set(re.findall(r"^### `(\w+)`", text, flags=re.MULTILINE))
-    assert "BayesianMLPRegressor.predict_interval(X, level=0.95)" in text
-    assert "mutual_information" in text and "NumberPrediction.interval(level=0.95)" in text
-    assert "#### `NumberPrediction.std`" in text and "ClassPrediction.of" not in text
-    targets = []
-    relink(text, "nbs/reference.md", lambda target: targets.append(target) or target)
-    assert targets and [target for target in targets if not (ROOT / target).exists()] == []
+def cells_of(path, kind):
+    return [c.source for c in nbformat.read(ROOT / path, 4).cells if c.cell_type == kind]
 
 
-@pytest.mark.parametrize("kind", [Batch, Posterior, *pages.RETURNED], ids=lambda k: k.__name__)
-def test_the_reference_has_every_member(kind):
-    sections = dict(re.findall(r"^### `(\w+)`(.*?)(?=^##?#? |\Z)", pages.reference(), re.M | re.S))
-    text = "".join(sections.get(base.__name__, "") for base in kind.__mro__)
-    members = {*dir(kind), *getattr(kind, "__dataclass_fields__", ())}
-    public = [name for name in members if not name.startswith("_")]
-    assert [name for name in public if not re.search(f"[`.]{name}`", text)] == []
+def chapters():
+    contents = yaml.safe_load((ROOT / "nbs/_quarto.yml").read_text())["website"]["sidebar"]
+    (course,) = (part for part in contents["contents"] if part.get("section") == "The course")
+    return [page for part in course["contents"][1:] for page in part["contents"]]
+
+
+@pytest.mark.parametrize("chapter", chapters())
+def test_a_chapter_ends_with_exercises_whose_solutions_check_something(chapter):
+    cells = [cell.source for cell in nbformat.read(ROOT / "nbs" / chapter, 4).cells]
+    (start,) = (number for number, cell in enumerate(cells) if cell.startswith("## Exercises"))
+    rest = [cell for cell in cells[start:] if not cell.startswith("## References")]
+    assert len(rest) in (4, 6)
+    for number, (question, solution) in enumerate(zip(rest[::2], rest[1::2], strict=True), 1):
+        assert f"**{number}.**" in question
+        assert "#| code-summary: Solution" in solution and "assert" in solution
+    assert f"(nbs/{chapter})" in (ROOT / "README.md").read_text()
+
+
+def test_the_readme_spells_out_each_acronym_at_its_first_use():
+    text = re.sub(r"```.*?```|`.*?`|\]\(.*?\)", "", (ROOT / "README.md").read_text(), flags=re.S)
+    names = {"CIFAR", "MNIST", "CUDA", "MIT", "EKSGLD"}  # the last is explained where it is named
+    acronyms = set(re.findall(r"\b[A-Z]{3,}\b", text)) - names
+    assert {"SGLD", "NLL", "HMC"} <= acronyms
+    assert [a for a in acronyms if re.search(rf"(.)\b{a}\b", text)[1] != "("] == []
+
+
+def test_the_front_page_links_every_run_notebook():
+    readme = (ROOT / "README.md").read_text()
+    runs = [path for path in notebooks() if re.match("nbs/(run|report)_", path)]
+    assert len(runs) > 10 and [path for path in runs if f"({path})" not in readme] == []
+
+
+@pytest.mark.parametrize(
+    "path", ["nbs/index.ipynb", *(p for p in notebooks() if "tutorials/" in p)]
+)
+def test_a_tutorial_shows_progress_and_has_no_call_that_is_not_run(path):
+    assert re.findall(r"`[\w.]+\(.*?\)`|```python", "\n".join(cells_of(path, "markdown"))) == []
+    assert not re.search(r'progress"?[=:] ?False', "\n".join(cells_of(path, "code")))
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="the archive is made from a git checkout")
+def test_the_site_says_how_to_get_the_code(tmp_path):
+    assert 'pip install "git+https://github.com/owner/name.git@abc123"' in site.install_text(GITHUB)
+    assert f'href="{site.ARCHIVE}"' in site.install_text(None)
+    site._write_archive(tmp_path / site.ARCHIVE)
+    with tarfile.open(tmp_path / site.ARCHIVE) as archive:
+        names = archive.getnames()
+    assert {"ngld_nb/pyproject.toml", "ngld_nb/ngld_nb/cli.py", "ngld_nb/Makefile"} <= set(names)
+    assert not [name for name in names if ".venv" in name]
+
+
+def test_figures_have_a_caption_and_a_size():
+    drawn = [
+        (path, cell.source, output)
+        for path in notebooks()
+        for cell in nbformat.read(ROOT / path, 4).cells
+        for output in cell.get("outputs", [])
+        if "image/png" in output.get("data", {})
+    ]
+    assert len(drawn) > 50
+    assert [path for path, source, _ in drawn if "#| fig-cap:" not in source] == []
+    widths = [output.metadata["image/png"].width for *_, output in drawn]
+    assert 300 < min(widths) <= max(widths) < 1000
 
 
 def test_the_citation_names_this_version():

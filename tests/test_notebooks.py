@@ -6,9 +6,11 @@ import re
 from concurrent.futures import ProcessPoolExecutor
 
 import nbdev.test
+import nbformat
 import pandas as pd
 import pytest
 from conftest import ROOT, data_root, tool
+from papermill import inspect_notebook
 
 NOTEBOOKS = sorted(
     p for p in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in p.parts
@@ -85,12 +87,36 @@ def test_a_run_on_real_data_shows_the_published_row(notebook, dataset, published
     assert published in table and "reduced" in table
 
 
-@pytest.mark.parametrize("notebook", [p.stem for p in NOTEBOOKS if p not in COMPONENTS])
-def test_an_unknown_parameter_stops_the_notebook(notebook, tmp_path):
-    status, output = papermill(notebook, tmp_path, out="store", metod="sgd")
-    assert status != 0 and re.search(
-        r"Unknown parameter 'metod'. Choose from: [a-z_, ]*out", output
-    )
+def start(notebook, edit=lambda cell: cell, injected=""):
+    """Run a notebook's first two cells as IPython would, with `injected` between them."""
+    cells = [c for c in nbformat.read(notebook, 4).cells if c.cell_type == "code"]
+    assert cells[0].metadata.tags == ["parameters"]
+    namespace = {"_ih": []}
+    for source in edit(cells[0].source), injected, cells[1].source.replace("\necho_to", "\n# "):
+        namespace["_ih"].append(source)
+        exec(source, namespace)
+    return namespace
+
+
+@pytest.mark.parametrize("notebook", [p for p in NOTEBOOKS if p not in COMPONENTS], ids=name_of)
+def test_a_misspelt_parameter_stops_the_notebook(notebook):
+    assert start(notebook, injected="OUT = 'store'")["out"] == "store"
+    for mistake in [
+        {"injected": "outt = 'store'"},
+        {"edit": lambda cell: re.sub("(?m)^out =", "outt =", cell)},
+        {"edit": lambda cell: f"{cell}\noutt = ['store']"},
+    ]:
+        with pytest.raises(ValueError, match="Unknown parameter 'outt'.* Did you mean 'out'"):
+            start(notebook, **mistake)
+    with pytest.raises(ValueError, match="Unknown parameter") as error:
+        start(notebook, injected="zzz = 1")
+    offered = re.search(r"Choose from: (.*)\.$", str(error.value))[1].split(", ")
+    assert offered == list(inspect_notebook(notebook))
+
+
+def test_papermill_stops_at_an_unknown_parameter(tmp_path):
+    status, output = papermill("run_digits", tmp_path, out="store", metod="sgd")
+    assert status != 0 and "Did you mean 'method'?" in output
     assert not (tmp_path / "store").exists()
 
 

@@ -8,7 +8,6 @@ from ipykernel.kernelspec import get_kernel_dict
 from jupyter_server.services.contents.largefilemanager import AsyncLargeFileManager
 from jupyterlab.labapp import LabApp
 
-from tools.links import ROOT
 from tools.tidy import tidy
 
 KERNEL = {
@@ -47,4 +46,4 @@ class BookFiles(AsyncLargeFileManager):
 
 if __name__ == "__main__":
     manager = "--ServerApp.contents_manager_class=tools.lab.BookFiles"
-    LabApp.launch_instance([manager, f"--ServerApp.root_dir={ROOT}", *sys.argv[1:]])
+    LabApp.launch_instance([manager, *sys.argv[1:]])
