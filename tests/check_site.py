@@ -151,11 +151,9 @@ def test_search_finds_a_page(opened):
 
 def test_search_finds_the_real_reports(opened):
     tab = opened()
-    assert {link.split("#")[0] for link in search(tab, "report")[:4]} >= {
-        "report_eksgld.html",
-        "report_bnn.html",
-    }
-    assert "report_eksgld.html#table-2-accuracy-and-calibration" in search(tab, "Table 2")[:6]
+    pages = list(dict.fromkeys(link.split("#")[0] for link in search(tab, "report")))
+    assert sorted(pages[:2]) == ["report_bnn.html", "report_eksgld.html"]
+    assert "papers/eksgld/index.html#table-2" in search(tab, "Table 2")[:6]
 
 
 def test_search_finds_every_public_name(opened):
@@ -166,7 +164,7 @@ def test_search_finds_every_public_name(opened):
             if f"reference/{REFERENCE[module]}.html#{name.lower()}" not in found:
                 missed[name] = found
     assert missed == {}
-    assert search(tab, "fit")[0] == "reference/fit.html#fit"
+    assert search(tab, "fit")[:2] == ["reference/fit.html", "reference/fit.html#fit"]
 
 
 def test_table_2_is_two_clicks_from_the_front_page(opened):
@@ -237,8 +235,16 @@ LIGHTNESS = """query => {
 
 @pytest.mark.parametrize(("scheme", "sign"), [("light", -1), ("dark", 1)])
 def test_text_stands_out_in_both_modes(scheme, sign, opened):
-    tab = opened("course/priors.html", color_scheme=scheme)
-    for query in ("main p", "main pre code", "main td", "figcaption", "summary", ".katex"):
+    tab = opened("course/posterior.html", color_scheme=scheme)
+    for query in (
+        "main p",
+        "pre.python code",
+        ".cell-output pre code",
+        "main td",
+        "figcaption",
+        "summary",
+        ".katex",
+    ):
         ink, paper = tab.evaluate(LIGHTNESS, query)
         assert sign * (ink - paper) > 0.4, query
 

@@ -17,6 +17,7 @@ from conftest import ROOT, tool
 from jupyter_client.provisioning import LocalProvisioner
 
 from ngld_nb.runs import notebooks, progress
+from ngld_nb.runs.page import write_page
 
 
 def test_any_path_and_a_rival_kernel(tmp_path, monkeypatch):
@@ -29,7 +30,7 @@ def test_any_path_and_a_rival_kernel(tmp_path, monkeypatch):
     monkeypatch.setattr(notebooks, "ASSETS", assets)
     store = tmp_path / "{out} } [é] $HOME 100% \\n 'a\""
     store.mkdir()
-    assert notebooks.write_page(store, ["eksgld"], to=None, note="") == store / "report.html"
+    assert write_page(store, ["eksgld"], to=None, note="") == store / "report.html"
     assert (store / "notebooks/report_eksgld.ipynb").exists()
     assert (store / "eksgld/claims.csv").exists()
 

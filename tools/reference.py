@@ -60,7 +60,7 @@ def _attributes(kind: type) -> str:
     rest = [name for name in names if name not in text]
     if rest:
         text += f"\n\nIt also has {', '.join(rest)}."
-    if kind.__base__ in RETURNED.values():
+    if kind.__base__ and kind.__base__ in RETURNED.values():
         text += f"\n\nIt has every member of `{kind.__base__.__name__}`."
     return text
 
