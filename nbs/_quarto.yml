@@ -42,6 +42,7 @@ website:
               - course/priors.ipynb
           - section: 2. Langevin dynamics
             contents:
+              - course/noise.ipynb
               - langevin/rules.ipynb
               - langevin/sde.ipynb
               - langevin/schedules.ipynb

@@ -5,6 +5,7 @@ import gc
 import math
 import os
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -368,6 +369,8 @@ def test_intervals_that_look_fine_do_not_fool_the_diagnosis():
 def test_verdicts(chains, ok, words):
     diagnosis = drawn(**chains).diagnose(X)
     assert diagnosis.ok is ok and words in diagnosis.verdict and words in str(diagnosis)
+    assert "asks for more" not in str(replace(diagnosis, usable=False))
+    assert ("asks for more" in str(replace(diagnosis, usable=True))) is not ok
 
 
 def test_the_diagnosis_ignores_weights_that_predict_alike():

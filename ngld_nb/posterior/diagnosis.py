@@ -57,7 +57,9 @@ class Diagnosis:
     gain: float | None = None
 
     def __repr__(self) -> str:
-        return f"{self.advice}\n\n{self._convergence()}".strip()
+        stricter = "To use the predictions, that is enough. The exact posterior asks for more:\n"
+        bridge = stricter if self.usable and not self.ok else ""
+        return f"{self.advice}\n\n{bridge}{self._convergence()}".strip()
 
     def _convergence(self) -> str:
         if math.isnan(self.rhat):

@@ -81,10 +81,10 @@ def fit(
         forward: `(model, inputs) -> output`, for a model that returns more than a tensor.
         dropout: The rate of method="dropout": 0.1.
         chains: 4 for a sampler, 5 members for "ensemble", and otherwise 1.
-        steps: The most of each chain: 4,000, or 16,000 for a target with units. With 0,
+        steps: The most of each chain: 4,000, or 16,000 for a regression. With 0,
             "laplace" keeps a trained model's weights, which every method otherwise moves.
         samples: The most to keep of each chain.
-        batch_size: The most rows in a step: 64 to 256, or 2,048 for a target with units, and
+        batch_size: The most rows in a step: 64 to 256, or 2,048 for a regression, and
             for a small MLP all. A DataLoader has its own.
         standardise: Whether to centre and scale the columns of a lone table, and regression's y.
         folder: Keep the samples there, and not in memory. The same call resumes a stopped run.

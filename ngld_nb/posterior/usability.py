@@ -121,7 +121,10 @@ def times_longer(faults: list[Fault]) -> int | None:
 # %% ../../nbs/posterior/usability.ipynb #f5fcb694
 def skill_of(gains: Tensor | None, run: Run | None) -> tuple[list[Fault], list[str]]:
     """Any fault, or else a note on what was found or left unchecked."""
-    cure = "Check that the inputs tell something about y, and that their rows match."
+    cure = (
+        "Check that the inputs tell something about y, and that their rows match. "
+        "A trained model needs its data scaled as it was in training."
+    )
     if gains is not None:
         found = f"{gains.mean():.2g} nats a row on a constant, over {len(gains):,} rows"
         if is_clear(gains):
