@@ -51,6 +51,15 @@ def test_intervals_hold_and_a_longer_run_is_no_worse(flaw):
     assert scores[1] < scores[0] + 0.1
 
 
+@pytest.mark.parametrize("seed", [1, 2])
+def test_a_wide_table_gets_intervals_little_wider_than_its_targets(seed):
+    """Its 30 rows teach next to nothing, so ±1.96 standard deviations would be right."""
+    x, y, x_new, _ = flawed("wide")
+    model = BayesianMLPRegressor(steps=4000, random_state=seed).fit(x, y)
+    low, high = model.predict_interval(x_new[:100]).T
+    assert 1 < np.mean(high - low) / (2 * 1.96 * y.std()) < 1.3
+
+
 @pytest.mark.parametrize(("columns", "copies"), [(4, 1), (100, 1), (4, 5)])
 def test_random_labels_get_even_odds(columns, copies):
     generator = np.random.default_rng(0)

@@ -19,7 +19,9 @@ COMPONENTS = [path for path in NOTEBOOKS if not path.name.startswith(("run_", "r
 
 # Each component gets a new process, forked from one that has only imported the slow libraries.
 FRESH = multiprocessing.get_context("forkserver")
-FRESH.set_forkserver_preload(["nbdev.test", "pandas", "sklearn.metrics", "torchvision"])
+SLOW = "arviz_stats.base fastcore.test matplotlib.pyplot nbdev.test numba pandas scipy.signal"
+SLOW += " seaborn sklearn.datasets sklearn.ensemble sklearn.gaussian_process torchvision"
+FRESH.set_forkserver_preload(SLOW.split())
 
 
 def name_of(path):

@@ -206,7 +206,8 @@ class Langevin(Underdamped):
         means, _ = measure(target, weights, target.data.batch(0), tuning["means"], decay, True)
         blocks, S = metric_of(target, weights, means)
         if target.prior.learnt:
-            weights = with_learnt_prior(weights, blocks, S, tuning["variances"], target.temperature)
+            start = tuning["variances"]
+            weights = with_learnt_prior(target, weights, blocks, S, start, target.temperature)
             if has_memorised(target, state):
                 weights[VARIANCES] = weights[VARIANCES].minimum(widest(target, state["weights"]))
         unrotated = from_basis(own["kernel"]["blocks"], own["momentum"], weights)
