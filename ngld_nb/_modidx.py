@@ -1123,6 +1123,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'ngld_nb/posterior/predictions.py'),
                                                'ngld_nb.posterior.predictions.quantiles': ( 'posterior/predictions.html#quantiles',
                                                                                             'ngld_nb/posterior/predictions.py'),
+                                               'ngld_nb.posterior.predictions.quick_root': ( 'posterior/predictions.html#quick_root',
+                                                                                             'ngld_nb/posterior/predictions.py'),
                                                'ngld_nb.posterior.predictions.root': ( 'posterior/predictions.html#root',
                                                                                        'ngld_nb/posterior/predictions.py')},
             'ngld_nb.posterior.records': { 'ngld_nb.posterior.records.check_room': ( 'posterior/records.html#check_room',
