@@ -1436,7 +1436,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'ngld_nb.runs.runner.Deadline.stops': ('runs/runner.html#deadline.stops', 'ngld_nb/runs/runner.py'),
                                      'ngld_nb.runs.runner.Deadline.watch': ('runs/runner.html#deadline.watch', 'ngld_nb/runs/runner.py'),
                                      'ngld_nb.runs.runner.Work': ('runs/runner.html#work', 'ngld_nb/runs/runner.py'),
-                                     'ngld_nb.runs.runner._clocked': ('runs/runner.html#_clocked', 'ngld_nb/runs/runner.py'),
                                      'ngld_nb.runs.runner._rounds': ('runs/runner.html#_rounds', 'ngld_nb/runs/runner.py'),
                                      'ngld_nb.runs.runner.complete': ('runs/runner.html#complete', 'ngld_nb/runs/runner.py'),
                                      'ngld_nb.runs.runner.complete_records': ( 'runs/runner.html#complete_records',

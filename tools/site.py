@@ -1,13 +1,11 @@
 """Build the site in _docs/: nbdev prepares the notebooks in _proc/, and Quarto renders them."""
 
 import argparse
-import ast
 import posixpath
 import re
 import shutil
 import subprocess
 import tarfile
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +17,7 @@ from nbdev.process import NBProcessor
 
 from ngld_nb.studies.pages import filled
 from tools import reference, results
+from tools.cells import inline_html, joined_imports, show_code, unbroken
 from tools.colab import Home, copy_path, standalone, stands_alone
 from tools.links import ROOT, notebooks, on_site, relink
 from tools.tidy import size_images
@@ -40,11 +39,6 @@ def _staged(path: str) -> Path:
     return copy
 
 
-def _unbroken(text: str) -> str:
-    """`text` with no line break possible between a value and its error."""
-    return text.replace(" ± ", "\N{NO-BREAK SPACE}±\N{NO-BREAK SPACE}")
-
-
 def _relinked(text: str, source: str) -> str:
     """`text` with its links pointed at the site. Files that are not pages are copied there."""
 
@@ -63,52 +57,8 @@ def _prose(text: str, source: str) -> str:
         alt = re.sub(r'["\\]', "", image[2])
         return f'{image[1]}{{fig-alt="{alt}" {image[3] or ""}}}'
 
-    text = _unbroken(_relinked(text, source))
+    text = unbroken(_relinked(text, source))
     return re.sub(r"^(!\[(.+)\]\(\S+?\))(?:\{(.*)\})?$", described, text, flags=re.MULTILINE)
-
-
-def _folded(code: str, summary: str) -> str:
-    return f'#| code-fold: true\n#| code-summary: "{summary}"\n{code}'
-
-
-def _is_import(cell: Any) -> bool:
-    """Whether nbdev would hide the cell, and it only imports."""
-    hidden = cell.source.partition("\n")[0] in ("#| export", "#| exporti", "#| hide")
-    imports = ast.Import, ast.ImportFrom
-    return hidden and all(isinstance(node, imports) for node in ast.parse(cell.source).body)
-
-
-def _joined_imports(cells: list[Any]) -> list[Any]:
-    """`cells`, with each run of hidden imports as one folded cell."""
-    joined = []
-    for imports, run in groupby(cells, _is_import):
-        if imports:
-            code = "\n".join(cell.source.partition("\n")[2] for cell in run)
-            joined.append(mk_cell(_folded(code, "Imports, which the code below needs")))
-        else:
-            joined += run
-    return joined
-
-
-def _show_code(cell: Any) -> None:
-    """nbdev would hide most exported code. A book shows all of it, with the plumbing folded."""
-    directive, _, code = cell.source.partition("\n")
-    if directive == "#| exports":
-        cell.source = code
-    elif directive in ("#| export", "#| exporti", "#| hide", "#| echo: false"):
-        definitions = ast.FunctionDef, ast.ClassDef
-        names = [node.name for node in ast.parse(code).body if isinstance(node, definitions)]
-        cell.source = _folded(code, f"`{', '.join(names)}`" if names else "Code")
-    cell.source = re.sub(r"^#\| fig-cap:(.*)", r"\g<0>\n#| fig-alt:\1", cell.source, flags=re.M)
-
-
-def _inline_html(cell: Any) -> None:
-    """Quarto fetches jQuery from a CDN for any HTML output, so ours pass as Markdown."""
-    for data in (output.get("data", {}) for output in cell.outputs):
-        html = data.pop("text/html", None)
-        if html:
-            lines = _unbroken("".join(html)).splitlines(True)
-            data["text/markdown"] = ["```{=html}\n", *lines, "\n```"]
 
 
 def install_text(home: Home | None) -> str:
@@ -146,13 +96,13 @@ def _generated(path: str, cells: list[Any], home: Home | None) -> list[Any]:
 
 def _stage_notebook(path: str, home: Home | None) -> None:
     notebook = read_nb(ROOT / path)
-    notebook.cells = _joined_imports(_generated(path, list(notebook.cells), home))
+    notebook.cells = joined_imports(_generated(path, list(notebook.cells), home))
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
             cell.source = _prose(cell.source, path)
         elif cell.cell_type == "code":
-            _show_code(cell)
-            _inline_html(cell)
+            show_code(cell)
+            inline_html(cell)
             size_images(cell, per_inch=110)
     if home and stands_alone(path):
         copy = posixpath.relpath(copy_path(path), posixpath.dirname(on_site(path)) or ".")

@@ -51,7 +51,7 @@ class Deadline:
         self.reached |= time.monotonic() + self.longest > self.end
         return self.reached
 
-    def watch(self, job: Job, after: Callable[[], None]) -> Job:
+    def watch(self, job: Job, spent: Callable[[float], None], after: Callable[[], None]) -> Job:
         """`job`, for as long as there is time, and `after()` if it gets to its end."""
         result = None
         with closing(job):
@@ -63,22 +63,10 @@ class Deadline:
                 if self.stops():
                     return
                 start = time.monotonic()
-                result = yield call
+                result, seconds = yield partial(timed, call)
+                spent(seconds)
                 self.longest = max(self.longest, time.monotonic() - start)
         after()
-
-# %% ../../nbs/runs/runner.ipynb #25eeacf5
-def _clocked(job: Job, progress: Progress, workers: Callable[[], float]) -> Job:
-    """`job`, with the time of its calls added to `progress`."""
-    result = None
-    with closing(job):
-        while True:
-            try:
-                call = job.send(result)
-            except StopIteration:
-                return
-            result, seconds = yield partial(timed, call)
-            progress.busy += seconds / workers()
 
 # %% ../../nbs/runs/runner.ipynb #21c47f78
 def _rounds(stage: Stage, workers: Workers) -> Iterator[Iterable[tuple[str, Job]]]:
@@ -107,18 +95,16 @@ def complete(
     on_gpu = not given(scheduler) and pick_device(work.device).type != "cpu"
     with open_workers(scheduler, 1 if on_gpu else work.calls, work.gib_each) as workers:
 
-        def count_workers() -> float:
-            return workers.width() / (CALLS_EACH if given(scheduler) else 1)
-
-        def watched(job: Job) -> Job:
-            job = _clocked(job, work.progress, count_workers) if work.progress else job
-            return clock.watch(job, after)
+        def spent(seconds: float) -> None:
+            side_by_side = workers.width() / (CALLS_EACH if given(scheduler) else 1)
+            if work.progress:
+                work.progress.busy += seconds / side_by_side
 
         if work.calls and work.check:
             workers.check(work.check)
         for jobs in (jobs for stage in work.stages for jobs in _rounds(stage, workers)):
             in_time = takewhile(lambda _: not clock.stops(), jobs)
-            workers.run((name, watched(job)) for name, job in in_time)
+            workers.run((name, clock.watch(job, spent, after)) for name, job in in_time)
             if clock.reached:
                 break
         store.summarise()
