@@ -224,6 +224,13 @@ def test_a_phone_reaches_the_chapters_and_their_sections(opened):
     expect(tab.locator("#exercises h2")).to_be_in_viewport()
 
 
+def test_equations_side_by_side_break_between_them(opened):
+    parts = opened("metrics/calibration.html", viewport=PHONE).locator(
+        "#the-top-class .broken .base"
+    )
+    expect(parts).to_contain_text(["ECE=", "MCE=max", "OE="])
+
+
 LIGHTNESS = """query => {
   const node = document.querySelector(query);
   const level = colour => colour.match(/[\\d.]+/g).slice(0, 3).reduce((a, b) => +a + +b) / 765;

@@ -13,6 +13,18 @@ def unbroken(text: str) -> str:
     return text.replace(" ± ", "\N{NO-BREAK SPACE}±\N{NO-BREAK SPACE}")
 
 
+def breakable(text: str) -> str:
+    """`text`, where equations that stand side by side break between them, and not within."""
+
+    def grouped(equation: re.Match[str]) -> str:
+        if r"\begin" in equation[1] or r"\qquad" not in equation[1]:
+            return equation[0]
+        parts = [f"{{{part}}}" if len(part) < 70 else part for part in equation[1].split(r"\qquad")]
+        return "$$" + r"\qquad\allowbreak ".join(parts) + "$$"
+
+    return re.sub(r"\$\$(.+?)\$\$", grouped, text, flags=re.DOTALL)
+
+
 def _folded(code: str, summary: str) -> str:
     return f'#| code-fold: true\n#| code-summary: "{summary}"\n{code}'
 

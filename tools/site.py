@@ -17,7 +17,7 @@ from nbdev.process import NBProcessor
 
 from ngld_nb.studies.pages import filled
 from tools import reference, results
-from tools.cells import inline_html, joined_imports, show_code, unbroken
+from tools.cells import breakable, inline_html, joined_imports, show_code, unbroken
 from tools.colab import Home, copy_path, standalone, stands_alone
 from tools.links import ROOT, notebooks, on_site, relink
 from tools.tidy import size_images
@@ -57,7 +57,7 @@ def _prose(text: str, source: str) -> str:
         alt = re.sub(r'["\\]', "", image[2])
         return f'{image[1]}{{fig-alt="{alt}" {image[3] or ""}}}'
 
-    text = unbroken(_relinked(text, source))
+    text = breakable(unbroken(_relinked(text, source)))
     return re.sub(r"^(!\[(.+)\]\(\S+?\))(?:\{(.*)\})?$", described, text, flags=re.MULTILINE)
 
 

@@ -42,7 +42,9 @@ nav ul { list-style: none; padding-left: 0.5rem }
   nav { position: fixed; inset: 0 auto 0 0; width: 18rem; padding: 1rem; overflow-y: auto }
 }
 </style>
-<script>onclick = ({target}) => target.matches("img") && target.classList.toggle("large")</script>
+<script>
+addEventListener("click", ({target}) => target.matches("img") && target.classList.toggle("large"))
+</script>
 """
 
 # %% ../../nbs/runs/page.ipynb #2554b676
