@@ -90,6 +90,6 @@ def test_the_cpu_preset():
         ("resnet18w16", "released"): 6,
     }
     fits = bnn.sweeps.plan(Settings.read(), "cpu")
-    grids = 201 * 16 + 130 * 4 + 3 * (201 + 130) + 4
+    grids = 201 * 16 + 130 * 10 + 3 * (201 + 130) + 4
     assert sum(fits.values()) == grids + (1000 - 16) + 400 + 2 * (1 + 5) * 4
     assert {key for config in fits for key in config.cuts()} == {"samples", "compared"}
