@@ -6,9 +6,11 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urldefrag
 
+import numpy as np
 import pandas as pd
 import pytest
 from conftest import PHONE, ROOT, WIDE, tool
+from matplotlib.image import imread
 from playwright.sync_api import expect
 from test_layout import PUBLIC
 from test_reference import PAGES as REFERENCE
@@ -101,6 +103,13 @@ def test_equations_and_images_were_there_to_check(surveys):
     assert (
         surveys["report_bnn.html"]["images"] >= 12 and surveys["report_eksgld.html"]["images"] >= 5
     )
+
+
+def test_no_figure_of_a_report_runs_off_its_edge():
+    figures = {path: imread(path) for path in ROOT.glob("_docs/papers/*/figures/figure*.png")}
+    edges = {path: [a[0], a[-1], a[:, 0], a[:, -1]] for path, a in figures.items()}
+    assert len(figures) > 30
+    assert [path.name for path, sides in edges.items() if min(map(np.min, sides)) < 0.98] == []
 
 
 def test_internal_links_resolve(surveys, site):
@@ -226,7 +235,7 @@ def test_a_phone_reaches_the_chapters_and_their_sections(opened):
 
 def test_equations_side_by_side_break_between_them(opened):
     parts = opened("metrics/calibration.html", viewport=PHONE).locator(
-        "#the-top-class .broken .base"
+        "#the-top-class .broken .katex-base"
     )
     expect(parts).to_contain_text(["ECE=", "MCE=max", "OE="])
 

@@ -228,4 +228,7 @@ def curves_figure(number: int, view: View) -> Figure:
     for ax in grid.flat:
         _label_ticks(ax)
     drawn = view.cells.method.isin([method for methods in families.values() for method in methods])
-    return titled(fig, number, view, view.cells[drawn], absent)
+    titled(fig, number, view, view.cells[drawn], absent)
+    if len(scores) == 1:  # a legend's offset follows its panel's height, so one layout is too few
+        fig.draw_without_rendering()
+    return fig
