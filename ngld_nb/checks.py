@@ -21,8 +21,9 @@ def choice(name: str, value: Any, options: Iterable[str]) -> str:
     if typed in spellings:
         return spellings[typed]
     message = f"Unknown {name} {value!r}. Choose from: {', '.join(spellings.values())}."
-    for nearest in difflib.get_close_matches(typed or "", spellings, n=1, cutoff=0.65):
-        message += f" Did you mean {spellings[nearest]!r}?"
+    nearest = difflib.get_close_matches(typed or "", spellings, n=1, cutoff=0.65)
+    if nearest:
+        message += f" Did you mean {spellings[nearest[0]]!r}?"
     raise ValueError(message)
 
 # %% ../nbs/checks.ipynb #8aec6bd8

@@ -64,7 +64,6 @@ def test_the_wheel_carries_its_assets_and_no_results(from_wheel):
 
 def test_the_quick_preset_writes_its_report(from_wheel):
     printed = call("env/bin/ngld-nb", "reproduce", "--preset", "quick", cwd=from_wheel)
-    print(printed)
     assert "Compiling the samplers" in printed and "Drawing the tables" in printed
     page = (from_wheel / "results/report.html").read_text()
     assert page.count('src="data:image/png') >= 5 + 12 and "65.30" in page

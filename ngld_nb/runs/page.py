@@ -47,7 +47,7 @@ addEventListener("click", ({target}) => target.matches("img") && target.classLis
 </script>
 """
 
-# %% ../../nbs/runs/page.ipynb #2554b676
+# %% ../../nbs/runs/page.ipynb #94fca992
 def _parts(study: str, markup: str) -> tuple[str, str, str]:
     """The summary, the contents and the body of one study."""
     body = BeautifulSoup(markup, "html.parser")
@@ -74,7 +74,7 @@ def joined(reports: dict[str, str], note: str) -> str:
     top = f"<header><h1>What was run and found</h1>{quoted}{summaries}</header>"
     return f'{HEAD}{top}<nav aria-label="Contents">{contents}</nav>{bodies}'
 
-
+# %% ../../nbs/runs/page.ipynb #eb98267a
 def write_page(store: Path, studies: Sequence[str], to: str | None, note: str) -> Path:
     """Run the report notebooks of `studies`, and return the page made of them."""
     exporter = HTMLExporter(

@@ -164,6 +164,7 @@ def _figures(
 # %% ../../../nbs/studies/bnn/report.ipynb #5a4db8e6
 HEADINGS = {
     "task": "Problem",
+    "latent_function": "Latent function",
     "sigma": "Noise σ",
     "D": "Inputs",
     "N": "Training points",
@@ -208,7 +209,7 @@ def write_report(
     shown = {
         "table1": table_html(tables["table1"].rename(columns=heading)),
         "table2": scores,
-        "problems": table_html(problems.rename(columns=heading)),
+        "problems": table_html(problems),
     }
     with plt.rc_context(STYLE):
         figures = _figures(records, views, folder / "figures", target)

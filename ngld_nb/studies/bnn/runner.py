@@ -145,8 +145,8 @@ def fit_work(stages: Sequence[Stage], calls: int, device: str, progress: Progres
     """`stages`, with what a worker needs for them."""
     if calls and not is_batched(device) and not is_cached("sgmcmc"):
         say(
-            "Compiling the samplers for this machine, each at its first use. That can take two "
-            "minutes in all, is done only once, and is not counted in the time left."
+            "Compiling the samplers for this machine, each at its first use. That can take a "
+            "minute or more, is done only once, and is not counted in the time left."
         )
     check = partial(pick_device, device)
     return Work(stages, calls, gib_each=2, device=device, check=check, progress=progress)

@@ -125,11 +125,13 @@ def _finding(arms: list[Arm], model: str) -> str:
     ranked = sorted((arm for arm in own if arm.finished), key=lambda arm: -arm.score("accuracy")[0])
     if ranked:
         text += f" The most accurate is {named(ranked[0])}."
-    for arm in select(ranked, variant="released")[:1]:
-        if arm is not ranked[0]:
-            text += f" Of the authors' methods it is {named(arm)}."
-        if published := published_row(model, arm["method"]):
-            text += f" The article has {published['accuracy_pct']}% for it."
+    released = select(ranked, variant="released")
+    if not released:
+        return text
+    if released[0] is not ranked[0]:
+        text += f" Of the authors' methods it is {named(released[0])}."
+    if published := published_row(model, released[0]["method"]):
+        text += f" The article has {published['accuracy_pct']}% for it."
     return text
 
 
