@@ -214,6 +214,8 @@ website:
               - posterior/diagnosis.ipynb
               - posterior/skill.ipynb
               - posterior/usability.ipynb
+              - posterior/sharpness.ipynb
+              - posterior/calibrating.ipynb
               - posterior/tempering.ipynb
               - posterior/comparison.ipynb
               - posterior/arviz.ipynb
@@ -231,7 +233,6 @@ website:
               - estimators/index.ipynb
               - estimators/columns.ipynb
               - estimators/ties.ipynb
-              - estimators/sharpness.ipynb
               - estimators/base.ipynb
           - section: Many chains
             contents:

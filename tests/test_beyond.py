@@ -17,7 +17,7 @@ def test_the_report_is_that_of_the_results():
     page, table = report.page_and_table(FOLDER)
     assert page == (FOLDER / "README.md").read_text("utf-8")
     seeds = table.seeds.groupby("work").min().to_dict()
-    assert seeds == {work: count for work, (_, count) in runner.WORKS.items()}
+    assert seeds == {name: work.seeds for name, work in runner.WORKS.items()}
 
 
 def test_a_verdict_follows_the_scores():

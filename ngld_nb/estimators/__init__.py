@@ -16,9 +16,9 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
 
 from .base import BayesianMLP, seed_from
-from .sharpness import left_out, sharpness
 from .ties import originals, unrounded
 from ..metrics.inputs import Floats
+from ..posterior.sharpness import left_out, sharpness
 
 # %% ../../nbs/estimators/index.ipynb #4ea10f39
 class BayesianMLPRegressor(MultiOutputMixin, RegressorMixin, BayesianMLP):  # type: ignore[misc]
@@ -97,7 +97,7 @@ class BayesianMLPClassifier(ClassifierMixin, BayesianMLP):  # type: ignore[misc]
         some = np.random.default_rng(seed).permutation(rows)[:2048]
         known = torch.from_numpy(labels[some])
         logits = self.posterior_.draws(X[some]).flatten(0, 1)
-        self.sharpness_ = sharpness(left_out(logits, known), known)
+        self.sharpness_ = sharpness(left_out(logits, known), known, most=2)
         self.classes_ = classes
         return self
 

@@ -121,6 +121,7 @@ class BayesianMLP(BaseEstimator):  # type: ignore[misc]
                 likelihood=likelihood,
                 chains=self.chains,
                 steps=self._default_steps(len(X)) if self.steps is None else self.steps,
+                calibrate=False,  # the classifier does that itself
                 batch_size=len(X),
                 progress=bool(self.verbose),
                 seed=seed,

@@ -27,7 +27,7 @@ def entropy(probs: Tensor) -> Tensor:
     return nats
 
 
-def mixed(members: Iterable[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+def mixed(members: Iterable[Tensor], sharpness: float = 1.0) -> tuple[Tensor, Tensor, Tensor]:
     """The mixture's probabilities, entropy and mutual information, from each sample's logits."""
     total = total_entropy = torch.zeros(())
     samples = 0
@@ -37,9 +37,12 @@ def mixed(members: Iterable[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         total_entropy = total_entropy + entropy(probs)
         samples += 1
     probs, dtype = total / samples, logits.dtype
-    information = (entropy(probs) - total_entropy / samples).clamp(min=0)
+    uncertainty = entropy(probs)
+    information = (uncertainty - total_entropy / samples).clamp(min=0)
+    if sharpness != 1:
+        probs = (sharpness * probs.log()).softmax(-1)
     floor = torch.finfo(dtype).tiny  # a probability that rounds to 0 would make the NLL infinite
-    return probs.clamp(min=floor).to(dtype), entropy(probs).to(dtype), information.to(dtype)
+    return probs.clamp(min=floor).to(dtype), uncertainty.to(dtype), information.to(dtype)
 
 # %% ../../nbs/posterior/classes.ipynb #9878d9d6
 def ece_of(confidence: Floats, outcomes: Iterable[Any], bins: int = 15) -> float:
@@ -94,6 +97,7 @@ class ClassPrediction:
     """`probs` is `(rows, classes)`, and the uncertainties are `(rows,)`, in nats.
 
     For pixels or tokens, `probs` is laid out as the model's output, with the classes along `axis`.
+    The uncertainties are those of the samples, whatever the posterior's `sharpness`.
     """
 
     probs: Tensor

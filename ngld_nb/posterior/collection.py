@@ -24,6 +24,7 @@ from torch.utils.hooks import RemovableHandle
 from ..checks import real, whole
 from ..optim.sampler import Sampler, SeededOptimizer
 from .arviz import as_tree, groups_of
+from .calibrating import sharpness_for
 from .conformal import Conformal, scores_of, threshold_of
 from .diagnosis import Diagnosis, judge
 from .evidence import Evidence, targets_in, with_targets
@@ -188,6 +189,17 @@ class Posterior:
         """The one that `fit` sampled at, given or chosen. `None` if it did not sample."""
         return self.run["temperature"] if self.run and self.kind == "mcmc" else None
 
+    @property
+    def sharpness(self) -> float:
+        """The power to which a classifier's `probs` are raised. Set it to 1 for the plain mean."""
+        return self._samples.header.sharpness
+
+    @sharpness.setter
+    def sharpness(self, power: float) -> None:
+        self._samples.header.sharpness = real("sharpness", power, below=1000)
+        if self._samples:
+            self._samples.update_header()
+
     def collect(self, chain: int = 0, *, noise_std: float | Tensor | None = None) -> None:
         """Keep the model's weights and buffers as they are now, as a sample of `chain`."""
         self._add(self.model, whole("chain", chain, least=0), noise_std, None)
@@ -219,7 +231,7 @@ class Posterior:
         """What the samples predict at `x`: inputs, a Dataset, a DataLoader or a `Batch`."""
         with self._outputs(x, batch_size) as (first, batches):
             if logits_of(self._likelihood, first) is not None:
-                return classes_from(batches, first, self._likelihood, self._samples)
+                return classes_from(batches, first, self._likelihood, self._samples, self.sharpness)
             outputs = joined([torch.stack(list(batch)) for batch in batches], 1)
         return numbers_from(outputs, self._likelihood, self._samples)
 
@@ -229,6 +241,22 @@ class Posterior:
         Longer chains are cut to their last samples, as many as the shortest has.
         """
         return by_chain(self._all_outputs(x, batch_size), self._samples)
+
+    def calibrate(self, x: Any, y: Any = None, batch_size: int = 1024) -> float:
+        """Choose a classifier's `sharpness` on held-out rows, and return it.
+
+        It is 1 unless another is clearly better. Leave out `y` if `x` is a Dataset, a DataLoader
+        or a `Batch` that has targets.
+        """
+        y = targets_in(x, y, self._samples.header.reader)
+        if y is None:
+            raise ValueError("calibrate needs the labels of the held-out rows. Pass them as y.")
+        with self._outputs(x, batch_size) as (first, batches):
+            if logits_of(self._likelihood, first) is None:
+                raise ValueError("calibrate is for classes. For intervals, use conformal.")
+            plain = classes_from(batches, first, self._likelihood, self._samples, sharpness=1)
+        self.sharpness = sharpness_for(plain, y)
+        return self.sharpness
 
     def conformal(
         self, x: Any, y: Any = None, *, level: float = 0.9, batch_size: int = 1024
@@ -408,6 +436,8 @@ class Posterior:
         words = [f"Posterior of {len(self):,} sample{'s' * (len(self) != 1)}", self.likelihood]
         if self.temperature not in (None, 1):
             words.append(f"at temperature {self.temperature:g}")
+        if self.sharpness != 1:
+            words.append(f"with sharpness {self.sharpness:.2f}")
         if self.run and not self.run["finished"]:
             words.append("unfinished")
         return f"<{', '.join(words)}>"

@@ -88,10 +88,15 @@ def logits_of(likelihood: Likelihood, output: Tensor) -> Tensor | None:
 
 
 def classes_from(
-    batches: Iterable[Iterator[Tensor]], first: Tensor, likelihood: Likelihood, samples: Samples
+    batches: Iterable[Iterator[Tensor]],
+    first: Tensor,
+    likelihood: Likelihood,
+    samples: Samples,
+    sharpness: float,
 ) -> ClassPrediction:
     """From the outputs of every batch. `first` is one of them."""
-    parts = [mixed(logits_of(likelihood, f) for f in outputs) for outputs in batches]  # type: ignore[misc]
+    members: Any = ((logits_of(likelihood, f) for f in outputs) for outputs in batches)
+    parts = [mixed(logits, sharpness) for logits in members]
     probs, entropy, information = map(joined, zip(*parts, strict=True))
     if isinstance(plain_law(likelihood, first), Categorical):
         axis = likelihood.axis or -1

@@ -27,8 +27,8 @@ def check_same_run(folder: Path, old: Run | None, new: Run) -> None:
     if old is None:
         raise ValueError(f"{folder} holds samples already, and no run to resume. {advice}")
     changes = []
-    for key, value in new["call"].items():
-        if old["call"].get(key) != value:
+    for key in new["call"] | old["call"]:
+        if old["call"].get(key) != (value := new["call"].get(key)):
             digested = key in ("data", "validation", "starting weights")
             both = f"{key}={old['call'].get(key)!r:.60} and not {value!r:.60}"
             changes.append(f"other {key}" if digested else both)

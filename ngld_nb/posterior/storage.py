@@ -20,7 +20,7 @@ from ..target.network import Tensors, plain_name
 from ..target.units import Units
 
 # %% ../../nbs/posterior/storage.ipynb #34929921
-VERSION = 2
+VERSION = 3
 
 
 class Sample(TypedDict):
@@ -62,6 +62,7 @@ class Header:
     reader: Reader = field(default_factory=Reader)
     units: Units = field(default_factory=Units)
     run: Run | None = None  # None for a loop of the user's own
+    sharpness: float = 1.0  # the power of a classifier's probabilities
 
 
 PLAIN = (
@@ -73,6 +74,7 @@ PLAIN = (
     "architecture",
     "behaviour",
     "run",
+    "sharpness",
 )
 READER = "columns", "arity", "lone"
 UNITS = "x_mean", "x_std", "y_mean", "y_std", "y_shape", "floats"
@@ -94,7 +96,7 @@ def header_from(stored: dict[str, Any]) -> Header:
 
 # %% ../../nbs/posterior/storage.ipynb #1c46d3b1
 def from_format_1(content: dict[str, Any]) -> dict[str, Any]:
-    """The same content in format 2."""
+    """The same content in the present format."""
     old = content["posterior"]
     parallel = old["architecture"]["layers"].get("", "").endswith("DataParallel")
 
@@ -121,7 +123,7 @@ def from_format_1(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def read(path: Path, key: str = "format_version", mmap: bool = False) -> dict[str, Any]:
-    """The content of one file, in format 2. It must have `key`."""
+    """The content of one file, in the present format. It must have `key`."""
     content = read_archive(path, mmap)
     if not isinstance(content, dict) or "format_version" not in content:
         raise ValueError(
@@ -131,6 +133,8 @@ def read(path: Path, key: str = "format_version", mmap: bool = False) -> dict[st
     check_version(path, content, VERSION)
     if content["format_version"] == 1 and {"posterior", "samples"} <= content.keys():
         content = from_format_1(content)
+    if content["format_version"] == 2 and "posterior" in content:
+        content["posterior"]["sharpness"] = 1.0
     if key not in content:
         raise ValueError(
             f"{path} is not a posterior. Pass a file that Posterior.save wrote, or a whole folder."
@@ -140,5 +144,5 @@ def read(path: Path, key: str = "format_version", mmap: bool = False) -> dict[st
 
 
 def write(path: Path, **content: Any) -> None:
-    """One file of format 2."""
+    """One file of the present format."""
     write_checkpoint(path, content, VERSION)

@@ -186,6 +186,7 @@ class Problem:
     units: Units
     example: Batch  # for network
     small: bool
+    untrained: bool  # whether every weight starts at random, and is sampled
 
 
 def sampled_weights(
@@ -263,4 +264,6 @@ def assemble(
     with sampling_mode(network.model):
         target.together = small and can_run_together(target, weights)
     target.validation = sets[1] if len(sets) > 1 else None
-    return Problem(target, weights, network, prepared.reader, units, example, small)
+    frozen = len(sampled) < len(list(network.model.parameters()))
+    untrained = not (maker.trained or repeated or frozen)
+    return Problem(target, weights, network, prepared.reader, units, example, small, untrained)

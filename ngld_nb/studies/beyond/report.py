@@ -19,7 +19,7 @@ from ...files import atomic
 from ...plots import STYLE, draw_score, new_figure
 from ...runs.settings import PathLike, as_path
 from ...runs.store import Store
-from .runner import REVISION, rows_of, summary
+from .runner import WORKS, rows_of, summary
 from ..pages import machines, markdown, refreshed, save_figure, sound_records
 
 # %% ../../../nbs/studies/beyond/report.ipynb #6ad8c79b
@@ -71,6 +71,8 @@ HEADS = {
     "auc": "AUC",
     "nll": "NLL",
     "nll_diff": "Difference",
+    "sharpness": "β",
+    "plain_nll": "Plain NLL",
     "ece": "ECE",
     "ood_auroc": "OOD AUROC",
     "ood_auroc_diff": "Its difference",
@@ -92,7 +94,8 @@ def cell(row: "pd.Series[float]", score: str, with_error: bool) -> str:
     if score.endswith("_diff"):
         mark = "**" * bool(abs(value) > 2 * error)
         return f"{mark}{value:+.3f} ± {error:.3f}{mark}"
-    digits = {"seconds": ".0f", "rhat": ".2f", "heat": ".3g", "temperature": ".2g"}
+    digits = {"seconds": ".0f", "heat": ".3g", "temperature": ".2g"}
+    digits |= dict.fromkeys(["rhat", "sharpness"], ".2f")
     return f"{value:{digits.get(score, '.3f')}}" + f" ± {error:.3f}" * with_error
 
 
@@ -117,7 +120,7 @@ def blocks_of(table: pd.DataFrame) -> dict[str, str]:
     asked = {
         "contests": (
             "cnn head cora lenet",
-            "accuracy nll nll_diff ece ood_auroc temperature heat seconds",
+            "accuracy nll nll_diff ece sharpness plain_nll ood_auroc temperature heat seconds",
         ),
         "medical": ("breast retina", "accuracy± accuracy_80± auc± nll± nll_diff ece± seconds"),
         "cycles": ("cycles", "accuracy ece nll nll_diff ood_auroc ood_auroc_diff"),
@@ -140,9 +143,8 @@ def nll_figure(table: pd.DataFrame) -> Figure:
 def page_and_table(folder: Path) -> tuple[str, pd.DataFrame]:
     """The report as it should be, and the summary of the full runs. `folder` is papers/beyond."""
     found = sound_records(Store(folder / "results/beyond"))
-    records = [
-        r for r in found.values() if r["revision"] == REVISION and "steps" not in r["config"]
-    ]
+    full = (record for record in found.values() if "steps" not in record["config"])
+    records = [r for r in full if r["revision"] == WORKS[r["config"]["work"]].revision]
     table = summary(rows_of(records))
     seeds = table.seeds.groupby("work").min()
     hours = sum(record["metrics"]["seconds"] for record in records) / 3600
