@@ -580,3 +580,13 @@ def test_a_dict_holds_its_labels_and_a_masked_graph_does_not_leak_them():
     graph = SimpleNamespace(x=X, y=Y, train_mask=Y > 0, to=None)
     with pytest.raises(ValueError, match="train_mask"):
         quick(mlp, graph)
+
+
+def test_the_frozen_start_of_a_sequential_runs_once_and_not_for_each_step_or_sample():
+    torch.manual_seed(0)
+    model, calls = nn.Sequential(nn.Linear(4, 4), *mlp()), []
+    model[0].register_forward_hook(lambda *_: calls.append(None))
+    post = quick(model, (X, Y), params=["1", "3"], batch_size=100, samples=50)
+    in_fit = len(calls)
+    assert accuracy(post) > 0.9
+    assert in_fit < 60 and len(calls) - in_fit < 20 < len(post)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['watching', 'layers_called', 'names_in', 'reaches_output', 'last_layer', 'chosen_weights', 'wild', 'calls_of',
-           'Shortcut', 'shortcut']
+           'Shortcut', 'ids_in', 'heads', 'shortcut']
 
 # %% ../../nbs/target/heads.ipynb #c7137b58
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -97,7 +97,7 @@ def chosen_weights(
         raise ValueError("params is empty. Name some weights, or leave it out.")
     return names_in(network, chosen)
 
-# %% ../../nbs/target/heads.ipynb #84087957
+# %% ../../nbs/target/heads.ipynb #ab3121ad
 def wild(network: Network, names: Iterable[str], size: float) -> Tensors:
     """Those tensors, moved by `size` times a fixed Gaussian draw."""
     generator, moved = torch.Generator().manual_seed(0), {}
@@ -118,34 +118,46 @@ def calls_of(network: Network, head: nn.Module, tensors: Tensors, inputs: Inputs
 
 
 class Shortcut:
-    """`features` runs the backbone, and `network` takes them from there."""
+    """`features` runs the backbone up to `entry`, and `network` takes them on through `head`."""
 
-    def __init__(self, whole: Network, head: nn.Module) -> None:
-        self._whole, self._head = whole, head
+    def __init__(self, whole: Network, entry: nn.Module, head: nn.Module) -> None:
+        self._whole, self._entry = whole, entry
         self.network = Network(whole.model, lambda _, features: head(features))
 
     def features(self, inputs: Inputs) -> Tensor:
         """What enters the head."""
         found: list[Tensor] = []
-        keep = self._head.register_forward_pre_hook(lambda _, given: found.append(given[0].clone()))
-        with keep:
+        with self._entry.register_forward_pre_hook(lambda _, given: found.append(given[0].clone())):
             self._whole.output(inputs)
         return found[0]
+
+# %% ../../nbs/target/heads.ipynb #931ca464
+def ids_in(module: nn.Module) -> set[int]:
+    """Of its parameters and buffers."""
+    return set(map(id, [*module.parameters(), *module.buffers()]))
+
+
+def heads(model: nn.Module, varying: set[int]) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """The first module, and the whole, of each part of `model` that holds all of `varying`."""
+    for module in reversed([m for m in model.modules() if varying <= ids_in(m)]):
+        if type(module) is nn.Sequential:
+            start = next((i for i, layer in enumerate(module) if varying & ids_in(layer)), 0)
+            if ids_in(module[:start]):
+                yield module[start], module[start:]
+        if module is not model:
+            yield module, module
 
 
 def shortcut(network: Network, names: Collection[str], inputs: Inputs) -> Shortcut | None:
     """The shortcut for varying only the tensors `names`, if there is one."""
-    varying = {id(network.tensors[name]) for name in names}
-    inner = list(network.model.modules())[1:]
-    holders = [m for m in inner if varying <= set(map(id, [*m.parameters(), *m.buffers()]))]
-    for head in reversed(holders):  # the smallest first
+    for entry, head in heads(network.model, {id(network.tensors[name]) for name in names}):
         moved = wild(network, names, 10.0)
-        *calls, output = calls_of(network, head, moved, inputs)
+        *calls, output = calls_of(network, entry, moved, inputs)
         if [(len(arguments), keywords) for arguments, keywords in calls] != [(1, {})]:
             continue
         if not isinstance(calls[0][0][0], Tensor):
             continue
-        found = Shortcut(network, head)
+        found = Shortcut(network, entry, head)
         features = found.features(inputs)
         with network.using(moved):
             direct = head(features.clone())

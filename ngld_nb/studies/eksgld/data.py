@@ -9,6 +9,7 @@ __all__ = ['FONTS', 'OOD_SIZE', 'CIFAR_MEAN', 'CIFAR_STD', 'MNIST_MD5', 'Images'
 # %% ../../../nbs/studies/eksgld/data.ipynb #a56c5405
 import hashlib
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 from pathlib import Path
 
@@ -82,22 +83,25 @@ def _letter(character: str, font: ImageFont.FreeTypeFont, tilt: int) -> Tensor:
     return torch.tensor(np.asarray(bitmap) > 127).view(8, 4, 8, 4).sum((1, 3)).byte()
 
 
+@cache
+def _letters() -> Tensor:
+    folder = Path(matplotlib.get_data_path(), "fonts", "ttf")
+    fonts = [ImageFont.truetype(folder / f"{name}.ttf", 80) for name in FONTS]
+    kinds = product((0, -8, 8), fonts, "ACDEFGHJKLMNPQRTUVWXY")
+    return torch.stack([_letter(character, font, tilt) for tilt, font, character in kinds])
+
+
 def digits() -> Data:
     """scikit-learn's 8 × 8 digits, with printed letters as the out-of-distribution set."""
     pixels, labels = load_digits(return_X_y=True)
     order = np.random.RandomState(0).permutation(len(labels))  # a stream that NumPy never changes
     x = torch.tensor(pixels[order]).byte().view(-1, 8, 8, 1)
     y = torch.tensor(labels[order]).long()
-    folder = Path(matplotlib.get_data_path(), "fonts", "ttf")
-    fonts = [ImageFont.truetype(folder / f"{name}.ttf", 80) for name in FONTS]
-    letters = [
-        _letter(c, f, tilt) for tilt, f, c in product((0, -8, 8), fonts, "ACDEFGHJKLMNPQRTUVWXY")
-    ]
     scale = (0.306,), (0.376,), 16  # the training set's mean and standard deviation, and white
     return Data(
         Images(x[:1200], y[:1200], *scale),
         Images(x[1200:], y[1200:], *scale),
-        Images(torch.stack(letters)[..., None], None, *scale),
+        Images(_letters().clone()[..., None], None, *scale),
     )
 
 # %% ../../../nbs/studies/eksgld/data.ipynb #19d0c929
