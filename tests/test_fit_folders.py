@@ -328,6 +328,13 @@ def test_a_folder_of_format_2_predicts_what_it_did():
     torch.testing.assert_close(both, torch.tensor(expected), rtol=0, atol=1e-4)
 
 
+def test_a_file_of_format_3_predicts_what_it_did():
+    """It has one sample, whose logits are 2.5 times the first input, and 0."""
+    post = Posterior.load(FORMATS / "v3-sharpened.pt", nn.Linear(2, 2))
+    expected = torch.tensor([1.5 * 2.5, 0]).softmax(0)
+    torch.testing.assert_close(post.predict([[1.0, 7.0]]).probs[0], expected)
+
+
 def test_an_unfinished_folder_of_format_2_resumes(tmp_path):
     post = v2_run(shutil.copytree(FORMATS / "v2-unfinished", tmp_path / "run"))
     assert len(post) == 2 and post.predict(TABLE).report(3 * TABLE.age)["rmse"] < 2

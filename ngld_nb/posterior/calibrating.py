@@ -75,7 +75,7 @@ def can_leave_out(target: Target) -> bool:
 
 
 def sharpness_left_out(votes: Votes) -> float:
-    """β ≥ 1, from votes on training rows."""
+    """β from 1 to 4, from votes on training rows."""
     log_probs, labels = votes
     signatures = log_probs[:3].movedim(1, 0).flatten(1).round(decimals=3)
     if len(signatures.unique(dim=0)) < 0.95 * len(labels):
@@ -83,7 +83,7 @@ def sharpness_left_out(votes: Votes) -> float:
     unseen = left_out(log_probs, labels, grip(log_probs, labels))
     if (unseen.argmax(1) != labels).double().mean() < 0.02:
         return 1.0
-    return max(clear_sharpness(unseen, labels), 1.0)
+    return min(max(clear_sharpness(unseen, labels), 1.0), 4.0)
 
 # %% ../../nbs/posterior/calibrating.ipynb #7bfe81e3
 def chosen_sharpness(target: Target, samples: Sequence[Sample], afresh: bool) -> float | None:

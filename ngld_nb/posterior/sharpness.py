@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 # %% ../../nbs/posterior/sharpness.ipynb #2b7c3df1
-def sharpness(log_probs: Tensor, labels: Tensor, most: float = 4.0) -> float:
+def sharpness(log_probs: Tensor, labels: Tensor, most: float = 16.0) -> float:
     """β, from `log_probs` `(rows, classes)` that have not seen their `labels`."""
 
     def energy(log_beta: float) -> float:
