@@ -1,5 +1,7 @@
 """A classifier's sharpness: what it gains, when it is left at 1, and that it is stored."""
 
+import re
+import warnings
 from functools import cache
 
 import pytest
@@ -9,7 +11,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from ngld_nb import Posterior, fit
-from ngld_nb.posterior import calibrating
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -83,22 +84,23 @@ def resampled():
     return DataLoader(TensorDataset(*TRAIN), 50, sampler=sampler)
 
 
-@pytest.mark.filterwarnings("ignore:The DataLoader's sampler repeats")
 @pytest.mark.parametrize(
     "call",
     [
         lambda: (mlp(), TRAIN, {}),
+        lambda: (mlp(), TRAIN, {"method": "dropout"}),
         lambda: (frozen_first_layer, TRAIN, {}),
         lambda: (mlp, resampled(), {}),
         lambda: (mlp, TRAIN, {"temperature": 0.5}),
         lambda: (mlp, (TRAIN[0], torch.eye(10)[TRAIN[1]]), {"likelihood": "bernoulli"}),
     ],
-    ids=["trained", "frozen", "resampled", "cold", "several labels"],
+    ids=["trained", "trained on its tenth", "frozen", "resampled", "cold", "several labels"],
 )
 def test_rows_that_cannot_be_left_out_are_not(call):
     model, data, options = call()
-    with pytest.warns(UserWarning, match="calibrate=True did nothing.*validation="):
+    with warnings.catch_warnings(record=True, action="always") as heard:
         assert fit(model, data, calibrate=True, **SHORT | options).sharpness == 1
+    assert re.search("calibrate=True did nothing.*validation=", str(heard[-1].message))
 
 
 def test_copied_rows_do_not_vouch_for_each_other():
@@ -112,26 +114,54 @@ def test_held_out_rows_calibrate_other_methods_too():
     assert nll(post.predict(TEST[0]).probs) < best_nll(post) + 0.02 < nll(mixture(post))
 
 
+def scaled(layer, factor, data, **options):
+    """A fit that keeps `layer`, whose logits are `factor` times its inputs."""
+    layer.weight.data = factor * torch.eye(len(layer.weight)).reshape(layer.weight.shape)
+    kept = {"method": "laplace", "steps": 0, "samples": 5, "progress": False}
+    return fit(layer, data, **{"validation": data} | kept | options)
+
+
 @pytest.mark.parametrize("likelihood", ["categorical", "bernoulli"])
-def test_a_model_that_is_too_sure_of_its_pixels_is_flattened(likelihood, monkeypatch):
-    """Its logits are twice the true ones. Some labels are ignored, and most are passed over."""
-    monkeypatch.setattr(calibrating, "MOST_LABELS", 3000)
-    x = torch.randn(100, 3, 10, 10)
-    y = torch.bernoulli(x.sigmoid())
+def test_a_model_that_is_too_sure_of_its_pixels_is_flattened(likelihood):
+    """Its logits are twice the true ones, but for the left column, which is always class 0."""
+    x = torch.randn(128, 2, 16, 16)
+    x[..., 0] = torch.tensor([0.5, -0.5])[:, None]
     if likelihood == "categorical":
         y = torch.distributions.Categorical(logits=x.movedim(1, -1)).sample()
-        y[:, :3] = -100
-    model = nn.Conv2d(3, 3, 1, bias=False)
-    model.weight.data = 2 * torch.eye(3)[..., None, None]
-    options = {"likelihood": likelihood, "method": "laplace", "steps": 0, "samples": 5}
-    post = fit(model, (x, y), validation=(x, y), progress=False, **options)
+        y[..., 0], y[:, :4] = 0, -100
+    else:
+        y = torch.bernoulli(x.sigmoid())
+        y[..., 0] = torch.tensor([1.0, 0.0])[:, None]
+    post = scaled(nn.Conv2d(2, 2, 1, bias=False), 2, (x, y), likelihood=likelihood)
+    from_some = post.sharpness
+    assert post.calibrate(x, y) == pytest.approx(0.55, abs=0.05)
+    assert from_some == pytest.approx(post.sharpness, rel=0.15)
+
+
+def test_held_out_rows_that_are_sorted_by_class_are_read_from_end_to_end():
+    x = 2 * torch.randn(20_000, 1) - 2
+    y = torch.bernoulli(x.sigmoid())
+    ordered = y[:, 0].argsort()
+    loader = DataLoader(TensorDataset(x[ordered], y[ordered]), 256)
+    options = {"likelihood": "bernoulli", "validation": loader}
+    post = scaled(nn.Linear(1, 1, bias=False), 2, (x, y), **options)
     assert post.sharpness == pytest.approx(0.5, rel=0.15)
-    assert post.calibrate(x, y) == pytest.approx(0.5, rel=0.1)
+
+
+def test_conformal_sets_keep_the_sharpness_that_they_were_made_with(monkeypatch):
+    post = fitted()
+    sets = post.conformal(*HELD_OUT)
+    before = sets(TEST[0])
+    monkeypatch.setattr(post, "sharpness", 1)
+    assert sets(TEST[0]).equal(before)
 
 
 def test_calibrating_later_starts_from_the_plain_mixture_and_is_stored(tmp_path):
     post = fit(mlp, TRAIN, folder=tmp_path / "run", **SHORT)
     assert Posterior.load(tmp_path / "run", mlp()).sharpness == post.sharpness > 1
+    post.sharpness = 1
+    assert Posterior.load(tmp_path / "run", mlp()).sharpness > 1
+    post.sharpness = 3
     power = post.calibrate(DataLoader(TensorDataset(*HELD_OUT), 64))
     assert power == pytest.approx(fitted(validation=HELD_OUT).sharpness, rel=1e-3)
     post.save(tmp_path / "post.pt")

@@ -582,11 +582,19 @@ def test_a_dict_holds_its_labels_and_a_masked_graph_does_not_leak_them():
         quick(mlp, graph)
 
 
-def test_the_frozen_start_of_a_sequential_runs_once_and_not_for_each_step_or_sample():
-    torch.manual_seed(0)
+def test_the_frozen_start_of_a_sequential_runs_once_for_all_the_samples():
     model, calls = nn.Sequential(nn.Linear(4, 4), *mlp()), []
-    model[0].register_forward_hook(lambda *_: calls.append(None))
-    post = quick(model, (X, Y), params=["1", "3"], batch_size=100, samples=50)
-    in_fit = len(calls)
-    assert accuracy(post) > 0.9
-    assert in_fit < 60 and len(calls) - in_fit < 20 < len(post)
+    post = quick(model, (X, Y), params=["1", "3"], samples=50)
+    post.model[0].register_forward_hook(lambda *_: calls.append(None))
+    assert accuracy(post) > 0.9 and len(calls) < 20 < len(post)
+
+
+def test_a_sequential_that_is_only_a_list_of_layers_is_not_cut():
+    def forward(model, x):
+        return model.layers[2](model.layers[:2](x[:, None]).flatten(1))
+
+    def make():
+        frozen = nn.Conv1d(1, 3, 1).requires_grad_(False)
+        return Custom(forward, layers=nn.Sequential(frozen, nn.Conv1d(3, 3, 1), nn.Linear(12, 2)))
+
+    assert accuracy(quick(make(), (X, Y))) > 0.9

@@ -25,6 +25,7 @@ from ..checks import real, whole
 from ..optim.sampler import Sampler, SeededOptimizer
 from .arviz import as_tree, groups_of
 from .calibrating import sharpness_for
+from .classes import ClassPrediction
 from .conformal import Conformal, scores_of, threshold_of
 from .diagnosis import Diagnosis, judge
 from .evidence import Evidence, targets_in, with_targets
@@ -197,8 +198,6 @@ class Posterior:
     @sharpness.setter
     def sharpness(self, power: float) -> None:
         self._samples.header.sharpness = real("sharpness", power, below=1000)
-        if self._samples:
-            self._samples.update_header()
 
     def collect(self, chain: int = 0, *, noise_std: float | Tensor | None = None) -> None:
         """Keep the model's weights and buffers as they are now, as a sample of `chain`."""
@@ -229,11 +228,7 @@ class Posterior:
 
     def predict(self, x: Any, batch_size: int = 1024) -> Prediction:
         """What the samples predict at `x`: inputs, a Dataset, a DataLoader or a `Batch`."""
-        with self._outputs(x, batch_size) as (first, batches):
-            if logits_of(self._likelihood, first) is not None:
-                return classes_from(batches, first, self._likelihood, self._samples, self.sharpness)
-            outputs = joined([torch.stack(list(batch)) for batch in batches], 1)
-        return numbers_from(outputs, self._likelihood, self._samples)
+        return self._predict(x, batch_size, self.sharpness)
 
     def draws(self, x: Any, batch_size: int = 1024) -> Tensor:
         """The model's outputs at `x`, in the units of y: `(chains, draws, rows, ...)`.
@@ -245,17 +240,17 @@ class Posterior:
     def calibrate(self, x: Any, y: Any = None, batch_size: int = 1024) -> float:
         """Choose a classifier's `sharpness` on held-out rows, and return it.
 
-        It is 1 unless another is clearly better. Leave out `y` if `x` is a Dataset, a DataLoader
-        or a `Batch` that has targets.
+        It is 1 unless another is clearly better. A folder of samples keeps it. Leave out `y` if
+        `x` is a Dataset, a DataLoader or a `Batch` that has targets.
         """
         y = targets_in(x, y, self._samples.header.reader)
         if y is None:
             raise ValueError("calibrate needs the labels of the held-out rows. Pass them as y.")
-        with self._outputs(x, batch_size) as (first, batches):
-            if logits_of(self._likelihood, first) is None:
-                raise ValueError("calibrate is for classes. For intervals, use conformal.")
-            plain = classes_from(batches, first, self._likelihood, self._samples, sharpness=1)
+        plain = self._predict(x, batch_size, sharpness=1)
+        if not isinstance(plain, ClassPrediction):
+            raise ValueError("calibrate is for classes. For intervals, use conformal.")
         self.sharpness = sharpness_for(plain, y)
+        self._samples.update_header()
         return self.sharpness
 
     def conformal(
@@ -270,7 +265,7 @@ class Posterior:
         y = targets_in(x, y, self._samples.header.reader)
         if y is None:
             raise ValueError("conformal needs the targets of the calibration rows. Pass them as y.")
-        predict = partial(self.predict, batch_size=batch_size)
+        predict = partial(self._predict, batch_size=batch_size, sharpness=self.sharpness)
         return Conformal(level, threshold_of(scores_of(predict(x), y, level), level), predict)
 
     def to_arviz(self, x: Any, y: Any = None, batch_size: int = 1024) -> Any:
@@ -397,6 +392,13 @@ class Posterior:
             header.behaviour = behaviour(network, samples[0]["tensors"], forms_of(inputs))
         self._tried = self.model
 
+    def _predict(self, x: Any, batch_size: int, sharpness: float) -> Prediction:
+        with self._outputs(x, batch_size) as (first, batches):
+            if logits_of(self._likelihood, first) is not None:
+                return classes_from(batches, first, self._likelihood, self._samples, sharpness)
+            outputs = joined([torch.stack(list(batch)) for batch in batches], 1)
+        return numbers_from(outputs, self._likelihood, self._samples)
+
     def _all_outputs(self, x: Any, batch_size: int) -> Tensor:
         with self._outputs(x, batch_size) as (_, batches):
             return joined([torch.stack(list(batch)) for batch in batches], 1)
@@ -420,7 +422,7 @@ class Posterior:
             if self._tried is not self.model:
                 self._try_out(network, few)
             worth = samples.frozen and len(samples) > 4
-            short = shortcut(network, header.varying, few) if worth else None
+            short = shortcut(network, header.varying, few, cut=True) if worth else None
             yield (
                 first,
                 (

@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
 from tqdm import tqdm
@@ -238,7 +239,7 @@ def checked_dropout(dropout: Any, explorer: type[Method]) -> dict[str, float]:
 
 def checked_calibrate(calibrate: Any) -> dict[str, bool]:
     """The choice by its name, if one is made."""
-    if not isinstance(calibrate, bool | None):
+    if not isinstance(calibrate, bool | np.bool_ | None):
         raise ValueError("calibrate must be True or False. Pass held-out rows as validation=.")
     return {} if calibrate is None else {"calibrate": bool(calibrate)}
 

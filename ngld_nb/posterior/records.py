@@ -120,8 +120,7 @@ def calibrate(problem: Problem, method: Method, samples: Samples, run: Run) -> s
     """Set the sharpness, or say why not if it was asked for."""
     if not calibrates(run["call"]):
         return None
-    afresh = problem.untrained and method.kind == "mcmc"
-    power = chosen_sharpness(method.target, spread_of(samples, 150), afresh)
+    power = chosen_sharpness(problem, method, spread_of(samples, 150))
     samples.header.sharpness = power or 1.0
     return UNCALIBRATED if power is None and run["call"].get("calibrate") else None
 

@@ -89,7 +89,8 @@ def lack_of_skill(
             f"{len(gain):,} {'validation' if held_out else 'training'} rows can tell: it gains "
             f"{gain.mean():.2g} nats a row on a constant. Check that the inputs tell something "
             "about y, or try more steps. With fit, also check that they are scaled to about 1, or "
-            'left alone with standardise=False; or try another prior=, or temperature="auto".'
+            "left alone with standardise=False. The default prior can take a wiggly function for "
+            'noise, so try a wider one, such as prior=1; or try temperature="auto".'
         )
     size = sum(samples[0]["tensors"][n].numel() for g in target.prior.groups for n in g.names)
     if optimised and not held_out and gain.mean() * data.rows < size:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from ..optim.sampler import Diverged
-from .calibrating import votes_of
+from .calibrating import from_all_over, votes_of
 from .sharpness import clear_sharpness
 from .skill import held_out_score, log_likelihoods
 from .storage import Sample
@@ -62,7 +62,7 @@ def trial_score(
     target: Target, samples: list[Sample], validation: Data, calibrated: bool
 ) -> Tensor:
     """The mean log-likelihood of the held-out targets."""
-    votes = votes_of(target, samples, validation.examples) if calibrated else None
+    votes = votes_of(target, samples, from_all_over(validation)) if calibrated else None
     if votes is None:
         each, *_ = log_likelihoods(target, samples, validation.everything())
         return held_out_score(each).mean()

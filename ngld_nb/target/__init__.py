@@ -187,6 +187,7 @@ class Problem:
     example: Batch  # for network
     small: bool
     untrained: bool  # whether every weight starts at random, and is sampled
+    validated: bool  # whether the user gave held-out rows
 
 
 def sampled_weights(
@@ -265,5 +266,8 @@ def assemble(
         target.together = small and can_run_together(target, weights)
     target.validation = sets[1] if len(sets) > 1 else None
     frozen = len(sampled) < len(list(network.model.parameters()))
-    untrained = not (maker.trained or repeated or frozen)
-    return Problem(target, weights, network, prepared.reader, units, example, small, untrained)
+    origins = {
+        "untrained": not (maker.trained or repeated or frozen),
+        "validated": validation is not None,
+    }
+    return Problem(target, weights, network, prepared.reader, units, example, small, **origins)

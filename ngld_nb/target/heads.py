@@ -8,7 +8,7 @@ __all__ = ['watching', 'layers_called', 'names_in', 'reaches_output', 'last_laye
 
 # %% ../../nbs/target/heads.ipynb #c7137b58
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -137,10 +137,10 @@ def ids_in(module: nn.Module) -> set[int]:
     return set(map(id, [*module.parameters(), *module.buffers()]))
 
 
-def heads(model: nn.Module, varying: set[int]) -> Iterator[tuple[nn.Module, nn.Module]]:
+def heads(model: nn.Module, varying: set[int], cut: bool) -> Iterator[tuple[nn.Module, nn.Module]]:
     """The first module, and the whole, of each part of `model` that holds all of `varying`."""
     for module in reversed([m for m in model.modules() if varying <= ids_in(m)]):
-        if type(module) is nn.Sequential:
+        if cut and type(module) is nn.Sequential:
             start = next((i for i, layer in enumerate(module) if varying & ids_in(layer)), 0)
             if ids_in(module[:start]):
                 yield module[start], module[start:]
@@ -148,9 +148,11 @@ def heads(model: nn.Module, varying: set[int]) -> Iterator[tuple[nn.Module, nn.M
             yield module, module
 
 
-def shortcut(network: Network, names: Collection[str], inputs: Inputs) -> Shortcut | None:
+def shortcut(
+    network: Network, names: Collection[str], inputs: Inputs, cut: bool = False
+) -> Shortcut | None:
     """The shortcut for varying only the tensors `names`, if there is one."""
-    for entry, head in heads(network.model, {id(network.tensors[name]) for name in names}):
+    for entry, head in heads(network.model, {id(network.tensors[name]) for name in names}, cut):
         moved = wild(network, names, 10.0)
         *calls, output = calls_of(network, entry, moved, inputs)
         if [(len(arguments), keywords) for arguments, keywords in calls] != [(1, {})]:
@@ -159,7 +161,8 @@ def shortcut(network: Network, names: Collection[str], inputs: Inputs) -> Shortc
             continue
         found = Shortcut(network, entry, head)
         features = found.features(inputs)
-        with network.using(moved):
+        direct = None
+        with network.using(moved), suppress(Exception):
             direct = head(features.clone())
         if isinstance(direct, Tensor) and direct.to(output).equal(output):
             return found if len(features) == len(output) else None
