@@ -122,7 +122,10 @@ def blocks_of(table: pd.DataFrame) -> dict[str, str]:
             "cnn head cora lenet",
             "accuracy nll nll_diff ece sharpness plain_nll ood_auroc temperature heat seconds",
         ),
-        "medical": ("breast retina", "accuracy± accuracy_80± auc± nll± nll_diff ece± seconds"),
+        "medical": (
+            "breast retina",
+            "accuracy± accuracy_80± auc± nll± nll_diff ece± sharpness plain_nll seconds",
+        ),
         "cycles": ("cycles", "accuracy ece nll nll_diff ood_auroc ood_auroc_diff"),
         "coverage": ("conv graph", "coverage± width rmse± rhat seconds"),
     }
