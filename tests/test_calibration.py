@@ -11,6 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from ngld_nb import Posterior, fit
+from ngld_nb.posterior.calibrating import Votes, sharpness_left_out
+from ngld_nb.posterior.sharpness import left_out, sharpness
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -70,7 +72,18 @@ def test_a_stated_target_keeps_its_plain_mixture_unless_asked(stated):
 def test_a_model_that_is_right_is_left_alone():
     x = torch.randn(300, 3)
     y = torch.distributions.Categorical(logits=x).sample()
-    assert fit(lambda: nn.Linear(3, 3), (x, y), **SHORT).sharpness == 1
+    post = fit(lambda: nn.Linear(3, 3), (x, y), **SHORT)
+    assert post.sharpness == 1
+    assert post.calibrate(x, torch.distributions.Categorical(logits=x).sample()) == 1
+
+
+def test_a_chain_that_strays_from_its_rows_is_still_sharpened():
+    """Each row counts half. Its log-odds without it are broad, as in a flexible network."""
+    odds = 6 + 3 * torch.randn(500, 1) + 6 * torch.randn(500, 4000)
+    kept = odds.gather(1, torch.multinomial(odds.sigmoid().sqrt(), 150, replacement=True)).T
+    log_probs = torch.stack([torch.zeros_like(kept), kept], -1).double().log_softmax(-1)
+    votes = Votes(log_probs, torch.ones(500, dtype=torch.long))
+    assert sharpness_left_out(votes, 500) > 1.3 * max(sharpness(left_out(*votes), votes.labels), 1)
 
 
 def frozen_first_layer():

@@ -59,7 +59,8 @@ def votes_of(target: Target, samples: Sequence[Sample], batches: list[Batch]) ->
         output = with_rows(output_of(target.network, sample, batch.inputs), batch.rows)
         return logits_of(target.likelihood, output)
 
-    parts, labels, generator = [], [], torch.Generator().manual_seed(0)
+    parts, labels = [], []
+    generator = torch.Generator().manual_seed(0)
     with evaluating(target.network.model):
         first = logits(samples[0], batches[0])
         if first is None:

@@ -266,8 +266,8 @@ def assemble(
         target.together = small and can_run_together(target, weights)
     target.validation = sets[1] if len(sets) > 1 else None
     frozen = len(sampled) < len(list(network.model.parameters()))
-    origins = {
-        "untrained": not (maker.trained or repeated or frozen),
-        "validated": validation is not None,
-    }
-    return Problem(target, weights, network, prepared.reader, units, example, small, **origins)
+    untrained = not (maker.trained or repeated or frozen)
+    validated = validation is not None
+    return Problem(
+        target, weights, network, prepared.reader, units, example, small, untrained, validated
+    )
