@@ -191,12 +191,14 @@ website:
               - target/starts.ipynb
               - target/constants.ipynb
               - target/holdout.ipynb
+              - target/joining.ipynb
           - section: Methods
             contents:
               - methods/index.ipynb
               - methods/metric.ipynb
               - methods/dynamics.ipynb
               - methods/warm_up.ipynb
+              - methods/wide_start.ipynb
               - methods/underdamped.ipynb
               - methods/microcanonical.ipynb
               - methods/langevin.ipynb

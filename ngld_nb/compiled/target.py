@@ -4,14 +4,14 @@
 
 # %% auto #0
 __all__ = ['SLIGHT', 'BRIEF', 'GLIMPSE', 'each_chain', 'CompiledTarget', 'rotations', 'end_to_end', 'lands_of', 'Notice',
-           'has_kernels', 'agrees', 'in_one_batch', 'on_kernels']
+           'has_kernels', 'agrees', 'on_kernels']
 
 # %% ../../nbs/compiled/target.ipynb #c6f8fcca
 import math
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,8 @@ from ..methods.langevin import Glided, glided
 from ..methods.metric import from_basis, moved_by, plain_blocks, sizes, to_basis
 from ..methods.microcanonical import STIR_EVERY
 from ..target.batches import Batch
-from ..target.data import Data, epochs_in_memory, survey
 from ..target.energy import Target, chain_of
+from ..target.joining import in_one_batch
 from ..target.network import sampling_mode
 from ..target.priors import VARIANCES, Weights
 
@@ -194,24 +194,19 @@ def agrees(fast: CompiledTarget, general: Target, weights: Weights) -> bool:
     return all((a - b).norm() <= 0.01 * b.norm() < math.inf for a, b in pairs)
 
 
-def in_one_batch(data: Data) -> Data:
-    """The same rows, all at once."""
-    batches = list(data.everything())
-    whole = Batch(torch.cat([b.inputs for b in batches]), torch.cat([b.y for b in batches]))
-    return survey(epochs_in_memory(whole, whole.rows), data.seed)
-
-
 def on_kernels(target: Target, weights: Weights, workers: int) -> CompiledTarget | None:
     """`target` on all its rows at once, if the kernels can take it."""
-    data, network, groups = target.data, target.network, target.prior.groups
+    network, groups = target.network, target.prior.groups
     if type(target.likelihood) not in KINDS:
         return None
     with sampling_mode(network.model):
-        found = plain_mlp(network, groups, data.examples[0].inputs)
-        if found is not None and not data.is_whole:
-            data = in_one_batch(data)
-            found = plain_mlp(network, groups, data.batch(0).inputs)
-        batch = data.batch(0)
+        found = plain_mlp(network, groups, target.data.examples[0].inputs)
+        general = None if found is None else in_one_batch(target, weights)
+        if general is None:
+            return None
+        batch = general.data.batch(0)
+        if general is not target:
+            found = plain_mlp(network, groups, batch.inputs)
         if found is None or not len(found[1]) == len(batch.inputs) == batch.rows:
             return None
         layers, features = found
@@ -219,7 +214,6 @@ def on_kernels(target: Target, weights: Weights, workers: int) -> CompiledTarget
         y = batch.y.reshape(batch.rows, -1)
         if kind == CATEGORICAL:
             y = y == torch.arange(layers[-1].outputs).to(y)
-        general = replace(target, data=data)
         table = table_of(layers, kind, features, y)
         fast = CompiledTarget(**vars(general), table=table, workers=workers)
         return fast if has_kernels(fast, weights) and agrees(fast, general, weights) else None

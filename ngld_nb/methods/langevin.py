@@ -205,7 +205,7 @@ class Langevin(Underdamped):
         tuning = own["tuning"]
         means, _ = measure(target, weights, target.data.batch(0), tuning["means"], decay, True)
         blocks, S = metric_of(target, weights, means)
-        if target.prior.learnt:
+        if target.prior.learnt and not self._holds_prior(state):
             start = tuning["variances"]
             weights = with_learnt_prior(target, weights, blocks, S, start, target.temperature)
             if has_memorised(target, state):

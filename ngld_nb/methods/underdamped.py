@@ -15,6 +15,7 @@ from . import Method, State, with_copies, with_own
 from .dynamics import Kernel, baoab, force_at, moved, scaled
 from .metric import from_basis, plain_blocks, to_basis
 from .warm_up import Stage, first_tuning, retune
+from .wide_start import HELD, starts_wide, with_room
 from ..optim.sampler import Diverged
 from ..target.energy import Target
 from ..target.loaders import seeded
@@ -82,6 +83,7 @@ class Underdamped(Method):
             tuning = first_tuning(self.target, weights)
         kernel = Kernel(blocks=blocks, steps=zeros, friction=1.0)
         own = {"batch": 0, "momentum": zeros, "kernel": kernel, "tuning": tuning, "margin": 1.0}
+        weights = with_room(self.target, weights)
         return State(step=0, weights=weights, heat=None, troubles=0, own=own)
 
     def advance(self, state: State) -> State:
@@ -105,6 +107,9 @@ class Underdamped(Method):
     def _frozen_at(self) -> int:
         return max(self._adapting(), self.warm_up)
 
+    def _holds_prior(self, state: State) -> bool:
+        return starts_wide(self.target, state["weights"]) and state["step"] < HELD * self.warm_up
+
     def _temperature(self) -> float:
         return self.target.temperature
 
@@ -126,7 +131,7 @@ class Underdamped(Method):
         state = with_copies(state)
         own, final = state["own"], self._temperature()
         progress = min(state["step"] / max(self._adapting() - self.stride, 5), 1)
-        stage = Stage(progress, final * min(4 * progress, 1), final)
+        stage = Stage(progress, final * min(4 * progress, 1), final, self._holds_prior(state))
         batch = self.target.data.batch(own["batch"])
         weights, kernel, tuning = retune(self.target, state["weights"], batch, own["tuning"], stage)
         unrotated = from_basis(own["kernel"]["blocks"], own["momentum"], weights)

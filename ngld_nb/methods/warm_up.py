@@ -72,6 +72,7 @@ class Stage(NamedTuple):
     progress: float  # from 0 to 1
     temperature: float  # now
     final: float  # the temperature at the end
+    held: bool = False  # whether the prior is kept as it is, for now
 
     @property
     def closed(self) -> float:
@@ -168,7 +169,7 @@ def retune(
     means, dispersion = measure(target, weights, batch, tuning["means"], decay, refresh)
     dispersion = (tuning["dispersion"] + dispersion[:, None].clamp(min=1)) / 2
     blocks, S = metric_of(target, weights, means)
-    if target.prior.learnt and stage.progress > 0.1:
+    if target.prior.learnt and stage.progress > 0.1 and not stage.held:
         start = tuning["variances"]
         weights = with_learnt_prior(target, weights, blocks, S, start, stage.temperature)
         if target.data.weight > 1 and not target.likelihood.has_units:

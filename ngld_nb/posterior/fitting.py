@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['fit', 'explore', 'each_chain', 'samples_of', 'checked_temperature', 'checked_steps', 'checked_dropout',
-           'checked_calibrate', 'method_for', 'plan']
+           'checked_calibrate', 'method_for', 'quickened', 'plan']
 
 # %% ../../nbs/posterior/fitting.ipynb #2bc3dbd9
 import warnings
@@ -25,12 +25,20 @@ from ..methods import Method, State, method_of
 from .calibrating import calibrates
 from .collection import Posterior
 from .records import check_room, finish, new_run, new_samples, threads
-from .resuming import checkpoints, earlier_run, owning, resumed_state
+from ngld_nb.posterior.resuming import (
+    began_on_these_batches,
+    checkpoints,
+    earlier_run,
+    owning,
+    resumed_state,
+)
 from .samples import PathLike, Samples
 from .storage import Run, Sample
 from .tempering import Setting, best_setting, with_setting
 from ..target import Problem, assemble
 from ..target.energy import Target, noise_of
+from ..target.holdout import has_loose_rows
+from ..target.joining import joined_if_cheap
 from ..target.likelihoods import OwnLikelihood, likelihood_of
 from ..target.network import Forward, Tensors, sampling_mode
 from ..target.priors import NOISE, VARIANCES, Weights
@@ -89,8 +97,8 @@ def fit(
         steps: The most of each chain: 4,000, or 16,000 for a regression. With 0,
             "laplace" keeps a trained model's weights, which every method otherwise moves.
         samples: The most to keep of each chain.
-        batch_size: The most rows in a step: 64 to 256, or 2,048 for a regression, and
-            for a small MLP all. A DataLoader has its own.
+        batch_size: The most rows in a step: 64 to 256, 2,048 for a regression, or a DataLoader's
+            own. Without it, a sampler takes a small table all at once, even from a DataLoader.
         standardise: Whether to centre and scale the columns of a lone table, and regression's y.
         folder: Keep the samples there, and not in memory. The same call resumes a stopped run.
         progress: Whether to show a progress bar.
@@ -132,14 +140,13 @@ def fit(
             validation=validation,
             hold_out=explorer.trains and prior is None and call["steps"] > 0,
         )
-        joinable = batch_size is None and not isinstance(data, DataLoader)
-        fast = problem.target
-        if not explorer.trains:  # the kernels know nothing of small batches, or of dropout
-            fast = compiled(fast, problem.weights, joinable, workers)
-        torch.set_num_threads(workers)
-        problem = replace(problem, target=fast, small=problem.small or fast is not problem.target)
-        run = new_run(problem, call, explorer.kind, resumable=folder is not None)
         context.enter_context(owning(folder))
+        if not explorer.trains:  # small batches and dropout are part of those methods
+            free = batch_size is None and has_loose_rows(data)
+            may_join = free and not began_on_these_batches(folder, problem)
+            problem = quickened(problem, may_join, workers)
+        torch.set_num_threads(workers)
+        run = new_run(problem, call, explorer.kind, resumable=folder is not None)
         kept = earlier_run(folder, run)
         if kept is not None:
             run = kept.header.run or run
@@ -248,6 +255,16 @@ def method_for(explorer: type[Method], target: Target, call: dict[str, Any]) -> 
     """As `call` asks for it."""
     own = {"dropout": call["dropout"]} if "dropout" in call else {}
     return explorer(target, call["steps"], call["seed"], **own)
+
+
+def quickened(problem: Problem, may_join: bool, workers: int) -> Problem:
+    """`problem` on compiled kernels if it can be, or else on all its rows if that is cheap."""
+    fast = compiled(problem.target, problem.weights, may_join, workers)
+    if fast is not problem.target:
+        return replace(problem, target=fast, small=True)
+    if may_join:
+        return replace(problem, target=joined_if_cheap(problem.target, problem.weights))
+    return problem
 
 
 def plan(

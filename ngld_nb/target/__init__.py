@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .batches import Batch, Inputs, Reader, tensors_in
+from .batches import Batch, Inputs, Reader, is_tabular, tensors_in
 from .constants import centred
 from .data import Data, epochs_in_memory, survey
 from .energy import Target, chain_of
@@ -252,7 +252,11 @@ def assemble(
         sets = split(sets[0])
     variance = prepared.y_variance
     variance = None if variance is None else variance.to(network.like.device)
-    prior = Prior(groups, prior_std is None, None if variance is None else NOISE_RATE * variance)
+    noise_rate = None if variance is None else NOISE_RATE * variance
+    frozen = len(sampled) < len(list(network.model.parameters()))
+    untrained = not (maker.trained or repeated or frozen)
+    may_stall = untrained and len(groups) > 1 and is_tabular(example)
+    prior = Prior(groups, prior_std is None, noise_rate, may_stall)
     target = Target(runner, likelihood, prior, sets[0], learners=live)
     with evaluating(network.model):
         last = [] if maker.trained or one_start else last_layer(network, example.inputs)
@@ -265,8 +269,6 @@ def assemble(
     with sampling_mode(network.model):
         target.together = small and can_run_together(target, weights)
     target.validation = sets[1] if len(sets) > 1 else None
-    frozen = len(sampled) < len(list(network.model.parameters()))
-    untrained = not (maker.trained or repeated or frozen)
     validated = validation is not None
     return Problem(
         target, weights, network, prepared.reader, units, example, small, untrained, validated

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Inputs', 'TARGET_KEYS', 'PAIRS', 'Batch', 'mapped', 'parts_of', 'tensors_in', 'take', 'is_graph', 'copied',
            'as_tensor', 'as_rows', 'column_names', 'by_name', 'is_array', 'count_rows', 'split_item', 'Reader',
-           'reader_for', 'is_sparse', 'deal']
+           'reader_for', 'is_sparse', 'is_tabular', 'deal']
 
 # %% ../../nbs/target/batches.ipynb #ccad06de
 import copy
@@ -271,6 +271,14 @@ def reader_for(forward: Callable[..., Any]) -> Reader:
 def is_sparse(part: object) -> bool:
     """Whether `part` is a sparse tensor."""
     return isinstance(part, Tensor) and part.layout != torch.strided
+
+
+def is_tabular(batch: Batch) -> bool:
+    """Whether the inputs are columns, of numbers or of codes, with one row for each target."""
+    parts = parts_of(batch.inputs).values()
+    if not all(isinstance(part, Tensor) and not is_sparse(part) for part in parts):
+        return False
+    return all(part.ndim in (1, 2) and len(part) == batch.rows for part in parts)
 
 # %% ../../nbs/target/batches.ipynb #12c2094e
 def deal(rows: int, batch_size: int, generator: torch.Generator | None = None) -> Iterator[Tensor]:

@@ -49,11 +49,12 @@ NOISE_RATE = 0.002  # b, for targets of unit variance
 
 @dataclass(frozen=True)
 class Prior:
-    """`learnt` says whether the warm-up may change the variances. `noise_rate` is b."""
+    """The groups, and what the warm-up may do with their variances."""
 
     groups: list[Group]
-    learnt: bool
-    noise_rate: Tensor | None = None
+    learnt: bool  # whether it may change them
+    noise_rate: Tensor | None = None  # b
+    may_stall: bool = False  # whether it should then begin wide
 
     def energy(self, weights: Weights) -> Tensor:
         """`(chains,)`."""

@@ -107,7 +107,7 @@ def score_estimator(split: Split, budget: dict[str, int], classes: bool) -> dict
     return scores | diagnosed(model.posterior_, split) | {"seconds": seconds}
 
 # %% ../../../nbs/studies/uci/scoring.ipynb #911cf4d9
-REVISION = 4  # raise it with any change to `fit` or the estimators that alters results
+REVISION = 5  # raise it with any change to `fit` or the estimators that alters results
 PEERS_REVISION = 1
 NETWORKS = ("estimator", "fit")
 WORDS: tuple[str, ...] = ("verdict", "advice", "failed")  # of a diagnosis, which are not metrics
