@@ -521,7 +521,7 @@ def test_a_run_resumes_on_other_threads_with_the_same_bits(chosen, tmp_path, mon
     assert all(isinstance(target, CompiledTarget) for target in chosen)
 
 
-def test_a_loader_keeps_its_batches(chosen):
+def test_under_an_optimiser_a_loader_keeps_its_batches(chosen):
     loader = DataLoader(TensorDataset(X, Y), 10, shuffle=True)
     fit(Net, loader, likelihood="gaussian", method="map", steps=100, progress=False)
     assert chosen[0].data.per_epoch == 4 and not isinstance(chosen[0], CompiledTarget)

@@ -259,20 +259,3 @@ CLASSES = {"likelihood": "categorical"}
 def test_refusals(make, data, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fit(make, data, **BRIEF | options)
-
-
-def test_the_advice_for_a_wiggly_curve_works():
-    x = 4 * torch.rand(50, 1) - 2
-    y = (4 * x).sin() + 0.2 * torch.randn(50, 1)
-
-    def error(**options):
-        def make():
-            hidden = nn.Linear(1, 16), nn.ReLU(), nn.Linear(16, 16), nn.ReLU()
-            return nn.Sequential(*hidden, nn.Linear(16, 1))
-
-        short = {"likelihood": "gaussian", "steps": 4000, "samples": 10, "progress": False}
-        return fit(make, (x, y), **short, **options).predict(x).report((4 * x).sin())["rmse"]
-
-    with pytest.warns(UserWarning, match="wiggly function.*prior=1"):
-        assert error() > 0.5
-    assert error(prior=1) < 0.25

@@ -83,7 +83,8 @@ class Underdamped(Method):
             tuning = first_tuning(self.target, weights)
         kernel = Kernel(blocks=blocks, steps=zeros, friction=1.0)
         own = {"batch": 0, "momentum": zeros, "kernel": kernel, "tuning": tuning, "margin": 1.0}
-        weights = with_room(self.target, weights)
+        if self._starts_wide(weights):
+            weights = with_room(weights)
         return State(step=0, weights=weights, heat=None, troubles=0, own=own)
 
     def advance(self, state: State) -> State:
@@ -108,7 +109,10 @@ class Underdamped(Method):
         return max(self._adapting(), self.warm_up)
 
     def _holds_prior(self, state: State) -> bool:
-        return starts_wide(self.target, state["weights"]) and state["step"] < HELD * self.warm_up
+        return self._starts_wide(state["weights"]) and state["step"] < HELD * self.warm_up
+
+    def _starts_wide(self, weights: Weights) -> bool:
+        return self._temperature() > 0 and starts_wide(self.target, weights)
 
     def _temperature(self) -> float:
         return self.target.temperature

@@ -107,7 +107,8 @@ def fit(
     law = likelihood_of(likelihood)
     explorer = method_of(method)
     if isinstance(data, DataLoader) and batch_size is not None:
-        raise ValueError("A DataLoader has its own batch size. Leave out batch_size=.")
+        advice = "Leave out batch_size=, or pass the loader's dataset."
+        raise ValueError(f"A DataLoader has its own batch size. {advice}")
     call: dict[str, Any] = {
         "likelihood": law.name,
         "method": explorer.name,
@@ -142,9 +143,8 @@ def fit(
         )
         context.enter_context(owning(folder))
         if not explorer.trains:  # small batches and dropout are part of those methods
-            free = batch_size is None and has_loose_rows(data)
-            may_join = free and not began_on_these_batches(folder, problem)
-            problem = quickened(problem, may_join, workers)
+            free = batch_size is None and not began_on_these_batches(folder, problem)
+            problem = quickened(problem, explorer, data, free, workers)
         torch.set_num_threads(workers)
         run = new_run(problem, call, explorer.kind, resumable=folder is not None)
         kept = earlier_run(folder, run)
@@ -257,12 +257,17 @@ def method_for(explorer: type[Method], target: Target, call: dict[str, Any]) -> 
     return explorer(target, call["steps"], call["seed"], **own)
 
 
-def quickened(problem: Problem, may_join: bool, workers: int) -> Problem:
+def quickened(
+    problem: Problem, explorer: type[Method], data: Any, may_join: bool, workers: int
+) -> Problem:
     """`problem` on compiled kernels if it can be, or else on all its rows if that is cheap."""
+    samples = explorer.kind == "mcmc"
+    if isinstance(data, DataLoader):
+        may_join = may_join and samples and has_loose_rows(data)
     fast = compiled(problem.target, problem.weights, may_join, workers)
     if fast is not problem.target:
         return replace(problem, target=fast, small=True)
-    if may_join:
+    if may_join and samples:
         return replace(problem, target=joined_if_cheap(problem.target, problem.weights))
     return problem
 

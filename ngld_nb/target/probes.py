@@ -22,7 +22,7 @@ from .loaders import seeded
 from .network import Network, evaluating
 
 # %% ../../nbs/target/probes.ipynb #a05614ff
-FAILURES = RuntimeError, TypeError, IndexError, ValueError, AssertionError
+FAILURES = RuntimeError, TypeError, IndexError, ValueError, AssertionError, torch.jit.Error
 
 
 def as_floats(inputs: Inputs, names: Collection[str], dtype: torch.dtype) -> Inputs:
