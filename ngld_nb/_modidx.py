@@ -547,8 +547,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                         'ngld_nb/methods/underdamped.py'),
                                              'ngld_nb.methods.underdamped.Underdamped._round': ( 'methods/underdamped.html#underdamped._round',
                                                                                                  'ngld_nb/methods/underdamped.py'),
-                                             'ngld_nb.methods.underdamped.Underdamped._starts_wide': ( 'methods/underdamped.html#underdamped._starts_wide',
-                                                                                                       'ngld_nb/methods/underdamped.py'),
                                              'ngld_nb.methods.underdamped.Underdamped._temperature': ( 'methods/underdamped.html#underdamped._temperature',
                                                                                                        'ngld_nb/methods/underdamped.py'),
                                              'ngld_nb.methods.underdamped.Underdamped._warm_stride': ( 'methods/underdamped.html#underdamped._warm_stride',

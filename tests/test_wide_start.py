@@ -46,6 +46,14 @@ def test_an_optimiser_gets_no_room_to_fit_the_noise():
     assert post.predict(x[200:]).report(y[200:])["nll"] < math.log(2)
 
 
+def test_nor_does_a_cold_chain():
+    x = torch.randn(1100, 10)
+    y = x[:, :1] + torch.randn(1100, 1)
+    options = {"likelihood": "gaussian", "temperature": 0.3, "steps": 4000}
+    post = fit(lambda: mlp(10, 1), (x[:100], y[:100]), **options, **QUIET)
+    assert post.predict(x[100:]).report(y[100:])["nll"] < 2  # the truth's is 1.42
+
+
 def test_from_a_narrow_start_it_is_and_the_advice_works(monkeypatch):
     monkeypatch.setattr(wide_start, "ROOM", 1.0)
     with pytest.warns(UserWarning, match="wiggly function.*prior=1"):
@@ -76,26 +84,26 @@ def codes():
 
 
 def images():
-    return nn.Sequential(nn.Flatten(), mlp(4, 1))
+    return nn.Sequential(nn.Flatten(), mlp(2, 1))
 
 
 @pytest.mark.parametrize(
     ("make", "x", "options", "widening"),
     [
-        (lambda: mlp(3, 1), torch.ones(20, 3), {}, 100),
-        (codes, torch.ones(20, 3).long(), {}, 100),
-        (lambda: mlp(3, 1), torch.ones(20, 3), {"prior_std": 1.0}, 1),
-        (lambda: mlp(3, 1), torch.ones(20, 3), {"params": ["2", "4"]}, 1),
-        (mlp(3, 1), torch.ones(20, 3), {}, 1),
-        (lambda: nn.Linear(3, 1), torch.ones(20, 3), {}, 1),
-        (lambda: mlp(30, 1), torch.ones(20, 30), {}, 1),
-        (images, torch.ones(20, 2, 2), {}, 1),
+        (lambda: mlp(3, 1), torch.ones(30, 3), {}, 100),
+        (codes, torch.ones(30, 3).long(), {}, 100),
+        (lambda: mlp(3, 1), torch.ones(30, 3), {"prior_std": 1.0}, 1),
+        (lambda: mlp(3, 1), torch.ones(30, 3), {"params": ["2", "4"]}, 1),
+        (mlp(3, 1), torch.ones(30, 3), {}, 1),
+        (lambda: nn.Linear(3, 1), torch.ones(30, 3), {}, 1),
+        (lambda: mlp(4, 1), torch.ones(30, 4), {}, 1),
+        (images, torch.ones(30, 1, 2), {}, 1),
     ],
-    ids=["numbers", "codes", "stated", "part", "trained", "lone", "wide", "images"],
+    ids=["numbers", "codes", "stated", "part", "trained", "lone", "few rows", "images"],
 )
 def test_what_starts_wide(make, x, options, widening):
     maker, law = Maker(make, None, 0), likelihood_of("gaussian")
-    problem = assemble(maker, (x, torch.randn(20)), law, chains=2, batch_size=None, **options)
+    problem = assemble(maker, (x, torch.randn(30)), law, chains=2, batch_size=None, **options)
     start = Langevin(problem.target, 1000, 0).init(problem.weights)["weights"]
     ratios = start[VARIANCES][0] / problem.weights[VARIANCES][0]
     assert float(ratios.prod()) == pytest.approx(widening, rel=1e-4)

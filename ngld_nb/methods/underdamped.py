@@ -83,7 +83,7 @@ class Underdamped(Method):
             tuning = first_tuning(self.target, weights)
         kernel = Kernel(blocks=blocks, steps=zeros, friction=1.0)
         own = {"batch": 0, "momentum": zeros, "kernel": kernel, "tuning": tuning, "margin": 1.0}
-        if self._starts_wide(weights):
+        if starts_wide(self.target.prior, self._temperature()):
             weights = with_room(weights)
         return State(step=0, weights=weights, heat=None, troubles=0, own=own)
 
@@ -109,10 +109,8 @@ class Underdamped(Method):
         return max(self._adapting(), self.warm_up)
 
     def _holds_prior(self, state: State) -> bool:
-        return self._starts_wide(state["weights"]) and state["step"] < HELD * self.warm_up
-
-    def _starts_wide(self, weights: Weights) -> bool:
-        return self._temperature() > 0 and starts_wide(self.target, weights)
+        wide = starts_wide(self.target.prior, self._temperature())
+        return wide and state["step"] < HELD * self.warm_up
 
     def _temperature(self) -> float:
         return self.target.temperature

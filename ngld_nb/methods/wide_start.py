@@ -6,19 +6,16 @@
 __all__ = ['ROOM', 'HELD', 'starts_wide', 'with_room']
 
 # %% ../../nbs/methods/wide_start.ipynb #35bd743f
-from .warm_up import is_wide
-from ..target.energy import Target
-from ..target.priors import VARIANCES, Weights
+from ..target.priors import VARIANCES, Prior, Weights
 
 # %% ../../nbs/methods/wide_start.ipynb #2a30618a
 ROOM = 100.0  # R
 HELD = 0.2  # the share of the warm-up
 
 
-def starts_wide(target: Target, weights: Weights) -> bool:
+def starts_wide(prior: Prior, temperature: float) -> bool:
     """Whether the warm-up begins under a wider prior than the default."""
-    prior = target.prior
-    return prior.learnt and prior.may_stall and not is_wide(target, weights)
+    return prior.learnt and prior.may_stall and temperature >= 1
 
 
 def with_room(weights: Weights) -> Weights:
