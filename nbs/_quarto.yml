@@ -192,6 +192,7 @@ website:
               - target/constants.ipynb
               - target/holdout.ipynb
               - target/joining.ipynb
+              - target/layout.ipynb
           - section: Methods
             contents:
               - methods/index.ipynb

@@ -47,13 +47,13 @@ from ngld_nb.posterior.outputs import (
     mean_heat,
     numbers_from,
     outputs_of,
+    quickest,
 )
 from .samples import PathLike, Samples
 from .storage import Header, Run, Sample
 from .usability import assess
 from ..target.batches import Inputs, Reader, as_rows, reader_for, take
 from ..target.data import in_order
-from ..target.heads import shortcut
 from ..target.likelihoods import Likelihood, Own, OwnLikelihood, likelihood_of
 from ngld_nb.target.network import (
     Forward,
@@ -421,8 +421,7 @@ class Posterior:
             self._likelihood.meet(first, None)
             if self._tried is not self.model:
                 self._try_out(network, few)
-            worth = samples.frozen and len(samples) > 4
-            short = shortcut(network, header.varying, few, cut=True) if worth else None
+            network, short = quickest(samples, network, few)
             yield (
                 first,
                 (

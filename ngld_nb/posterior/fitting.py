@@ -39,6 +39,7 @@ from ..target import Problem, assemble
 from ..target.energy import Target, noise_of
 from ..target.holdout import has_loose_rows
 from ..target.joining import joined_if_cheap
+from ..target.layout import target_for_images
 from ..target.likelihoods import OwnLikelihood, likelihood_of
 from ..target.network import Forward, Tensors, sampling_mode
 from ..target.priors import NOISE, VARIANCES, Weights
@@ -152,6 +153,7 @@ def fit(
             run = kept.header.run or run
         context.enter_context(threads(run["threads"]))
         context.enter_context(sampling_mode(problem.network.model, problem.target.learners))
+        problem = replace(problem, target=target_for_images(problem.target, problem.weights))
         if kept is None:
             run["temperature"], run["widening"] = plan(problem, explorer, call, folder, progress)
             kept = new_samples(problem, run, forward is not None, folder)
