@@ -6,6 +6,7 @@ from torch import nn
 
 from ngld_nb.posterior import fit
 from ngld_nb.target import layout
+from ngld_nb.target.network import Network
 
 QUICK = {"steps": 100, "chains": 1, "samples": 5, "progress": False}
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # the runs are too short to learn
@@ -75,29 +76,59 @@ def test_training_ends_at_the_same_function(norm, monkeypatch):
     torch.testing.assert_close(trained(), in_plain_layout(monkeypatch, trained), atol=1e-3, rtol=0)
 
 
-MINDS = {
-    "view": lambda x, training: x.view(len(x), -1),
-    "view in training": lambda x, training: x.view(len(x), -1) if training else x.flatten(1),
-    "view in the backward pass": lambda x, training: BackwardView.apply(x).flatten(1),
-    "raw memory": lambda x, training: x.as_strided((len(x), 64), (64, 1)),
+def zeroed_through_a_view(x, training):
+    x = x.clone()
+    x.view(len(x), -1)[:, :32] = 0
+    return x.flatten(1)
+
+
+def raw_memory(x, training):
+    return x.as_strided((len(x), 64), (64, 1))
+
+
+FLATTENS = {  # and whether the model is then fitted by pixel
+    "view": (lambda x, training: x.view(len(x), -1), True),
+    "view_as": (lambda x, training: x.view_as(x.flatten(1)), True),
+    "view in training": (
+        lambda x, training: x.view(len(x), -1) if training else x.flatten(1),
+        True,
+    ),
+    "view in the backward pass": (lambda x, training: BackwardView.apply(x).flatten(1), False),
+    "a write through a view": (zeroed_through_a_view, False),
+    "raw memory": (raw_memory, False),
 }
 
 
-@pytest.mark.parametrize("flatten", MINDS.values(), ids=MINDS)
-def test_a_model_that_minds_is_fitted_as_it_is(flatten, monkeypatch):
-    x, y = images()
+@pytest.mark.parametrize(("flatten", "by_pixel"), FLATTENS.values(), ids=FLATTENS)
+def test_any_way_to_flatten_gives_the_same_fit(flatten, by_pixel, monkeypatch):
+    seen, (x, y) = [], images()
 
-    def predicted():
-        return fit(lambda: Net([], flatten), (x, y), method="swag", **QUICK).predict(x).probs
+    def fitted():
+        return fit(lambda: Net(seen, flatten), (x, y), method="swag", **QUICK)
 
-    torch.testing.assert_close(predicted(), in_plain_layout(monkeypatch, predicted))
+    post = fitted()
+    assert (sum(seen) > len(seen) / 2) == by_pixel
+    plain = in_plain_layout(monkeypatch, lambda: fitted().predict(x).probs)
+    torch.testing.assert_close(post.predict(x).probs, plain, atol=1e-3, rtol=0)
 
 
-def test_a_first_batch_of_one_image_decides_nothing():
-    def by_channel(x, training):
-        return x.view(len(x) * 16, 4).reshape(len(x), -1)  # by pixel, this works on one image
+def test_a_head_of_zeros_does_not_hide_a_model_that_minds():
+    model = Net([], raw_memory)
+    nn.init.zeros_(model.head.weight)
+    network = Network(model)
+    assert layout.network_for_images(network, images()[0]) is network
 
-    x, y = images()
-    post = fit(lambda: Net([], by_channel), (x, y), **QUICK)
-    loader = torch.utils.data.DataLoader(x[:4], batch_sampler=[[0], [1, 2, 3]])
-    torch.testing.assert_close(post.predict(loader).probs, post.predict(x[:4]).probs)
+
+def test_a_sampler_never_tries_training_mode():
+    def noting_the_mode(x, training):
+        modes.add(training)
+        return x.flatten(1)
+
+    modes = set()
+    fit(lambda: Net([], noting_the_mode), images(), **QUICK)
+    assert modes == {False}
+
+
+def test_a_view_that_is_wrong_in_any_layout_still_fails():
+    with layout.AnyView(), pytest.raises(RuntimeError, match="invalid for input of size"):
+        torch.zeros(2, 3).view(4)

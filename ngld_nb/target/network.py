@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Tensors', 'Forward', 'unwrapped', 'plain_name', 'tensors_of', 'usual_call', 'with_rows', 'Network', 'first_output',
-           'evaluating', 'sampling_mode', 'training']
+           'evaluating', 'sampling_mode']
 
 # %% ../../nbs/target/network.ipynb #d8ed3300
 from collections import defaultdict
@@ -161,15 +161,4 @@ def sampling_mode(model: nn.Module, learners: Collection[nn.Module] = ()) -> Ite
         for weight in model.parameters():
             restore.callback(weight.requires_grad_, weight.requires_grad)
             weight.requires_grad_(False)
-        yield
-
-# %% ../../nbs/target/network.ipynb #e388096c
-@contextmanager
-def training(model: nn.Module, wanted: bool = True) -> Iterator[None]:
-    """Training mode for the modules without buffers, for a block."""
-    with ExitStack() as restore:
-        for module in model.modules():
-            if wanted and not list(module.buffers(recurse=False)):
-                restore.callback(setattr, module, "training", module.training)
-                module.training = True
         yield
