@@ -166,6 +166,26 @@ def test_containers_and_column_order_do_not_matter():
         post.predict([1.0, 2.0, 3.0])
 
 
+def test_the_seed_decides_for_a_layer_that_learns_from_random_rows():
+    class Centre(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(()))
+
+        def forward(self, x):
+            if self.training:
+                self.mean.lerp_(x.detach()[torch.randint(len(x), (4,))].mean(), 0.1)
+            return x - self.mean
+
+    found = []
+    for seed in range(2):
+        state = torch.manual_seed(seed).get_state()
+        post = fit(lambda: nn.Sequential(Centre(), mlp()), (X, Y), method="swag", **BRIEF)
+        assert torch.get_rng_state().equal(state)
+        found.append(post.predict(X).samples)
+    assert found[0].equal(found[1])
+
+
 def test_the_seed_decides_and_torch_is_left_alone(tmp_path, capsys):
     state, options = torch.get_rng_state(), BRIEF | {"chains": 2, "batch_size": 50, "samples": 3}
     first = fit(mlp, (X, Y), **options).predict(X).samples

@@ -41,6 +41,7 @@ from ..target.holdout import has_loose_rows
 from ..target.joining import joined_if_cheap
 from ..target.layout import target_for_images
 from ..target.likelihoods import OwnLikelihood, likelihood_of
+from ..target.loaders import seeded
 from ..target.network import Forward, Tensors, sampling_mode
 from ..target.priors import NOISE, VARIANCES, Weights
 from ..target.starts import MakeModel, Maker
@@ -128,6 +129,7 @@ def fit(
 
     with ExitStack() as context:
         context.enter_context(torch.inference_mode(False))
+        context.enter_context(seeded(call["seed"]))
         workers = torch.get_num_threads()
         context.enter_context(threads(1 if is_float_table(data) else workers))
         problem = assemble(
