@@ -145,6 +145,7 @@ def ksd_coverage_figure(view: View) -> Figure:
     if ax.collections:
         ax.axhline(LEVEL, **TARGET)
         ax.set(xlabel="KSD", ylabel="Mean coverage (MCP)", xscale="log", ylim=(0, 1.04))
-    hidden = view.cells.ksd.count() - cells.ksd.count()
-    more = f"Off the scale: {hidden}." if hidden else ""
+    hidden = view.cells.method[view.cells.ksd.notna() & cells.ksd.isna()].value_counts()
+    names = [f"{count} of {LOOKS[str(method)].label}" for method, count in hidden.items()]
+    more = f"Points off the scale: {', '.join(names)}." if names else ""
     return titled(_with_legend(fig), 10, view, cells.dropna(subset="ksd"), more)

@@ -222,6 +222,8 @@ def figure(number: int, arms: list[Arm], variant: str = "released") -> Figure:
     }
     columns = {model: drawn for model, drawn in columns.items() if drawn}
     notes = [f"The {variant} methods.", _clock(arms) if number == 1 and columns else ""]
+    if number == 4:
+        notes.append("Each run has 20 bins over its own range: compare shapes, not heights.")
     notes += [_note(arms, model) for model in SETTINGS]
     with plt.rc_context(STYLE):
         fig = new_figure((max(3.4 * len(columns), 6), 2.5 * len(panels) * bool(columns) + 1.1))
