@@ -165,7 +165,8 @@ def on_a_fair_clock(records: Iterable[Record], root: Path) -> list[Record]:
         seconds = step.median() * c["train_size"] / 200  # the rows of a timed step
         error = step.std() / step.mean() / len(step) ** 0.5
         history = [row | {"seconds": seconds, "clock": row["seconds"]} for row in run["history"]]
-        return run | {"history": history, "time_error": error}
+        metrics = run["metrics"] | {"seconds_per_epoch": seconds}
+        return run | {"history": history, "metrics": metrics, "time_error": error}
 
     untimed = {panel(run) for run in runs if run["metrics"] and len(rounds(run)) < 2}
     return [reckoned(r) if r["metrics"] and panel(r) not in untimed else r for r in runs]
