@@ -67,13 +67,15 @@ def test_a_fit_and_its_predictions_run_by_pixel(method, monkeypatch):
 
 @pytest.mark.parametrize("norm", [nn.Identity, lambda: nn.BatchNorm2d(16)])
 def test_training_ends_at_the_same_function(norm, monkeypatch):
-    x, y = images()
+    seen, (x, y) = [], images()
 
     def trained():
         options = QUICK | {"method": "ensemble", "prior": 1}
-        return fit(lambda: Net([], norm=norm), (x, y), **options).predict(x).probs
+        return fit(lambda: Net(seen, norm=norm), (x, y), **options).predict(x).probs
 
-    torch.testing.assert_close(trained(), in_plain_layout(monkeypatch, trained), atol=1e-3, rtol=0)
+    probs = trained()
+    assert sum(seen) >= QUICK["steps"]
+    torch.testing.assert_close(probs, in_plain_layout(monkeypatch, trained), atol=1e-3, rtol=0)
 
 
 def zeroed_through_a_view(x, training):

@@ -27,7 +27,7 @@ from ..target.likelihoods import Likelihood, per_output
 from ..target.likelihoods.gaussian import Gaussian
 from ..target.network import Network, with_rows
 
-# %% ../../nbs/posterior/outputs.ipynb #e2132eaa
+# %% ../../nbs/posterior/outputs.ipynb #5c8f3dad
 def quickest(samples: Samples, network: Network, inputs: Inputs) -> tuple[Network, Shortcut | None]:
     """How to run `samples` on the like of `inputs`. For a few, it is not worth finding out."""
     if len(samples) <= 4:
@@ -37,7 +37,7 @@ def quickest(samples: Samples, network: Network, inputs: Inputs) -> tuple[Networ
         return network, None
     return network, shortcut(network, samples.header.varying, inputs, cut=True)
 
-
+# %% ../../nbs/posterior/outputs.ipynb #75d08b57
 def outputs_of(
     samples: Samples,
     likelihood: Likelihood,
@@ -58,7 +58,7 @@ def outputs_of(
             output = likelihood.in_units(output.to(std), mean.flatten(), std.flatten())
         yield output
 
-
+# %% ../../nbs/posterior/outputs.ipynb #5070322e
 def joined(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     """The parts of all batches, whose rows lie along `axis`."""
     if len({part.shape[axis + 1 :] for part in parts}) > 1:
@@ -80,7 +80,7 @@ def noises_of(samples: Samples, outputs: int) -> Tensor | None:
     stacked = torch.stack(torch.broadcast_tensors(*noises))
     return stacked if std is None else stacked * std.flatten()
 
-# %% ../../nbs/posterior/outputs.ipynb #c7b58946
+# %% ../../nbs/posterior/outputs.ipynb #734c7fce
 Prediction = ClassPrediction | NumberPrediction
 
 
@@ -97,7 +97,7 @@ def logits_of(likelihood: Likelihood, output: Tensor) -> Tensor | None:
         return torch.stack([torch.zeros_like(law.logits), law.logits], -1)
     return law.logits if isinstance(law, Categorical) else None
 
-
+# %% ../../nbs/posterior/outputs.ipynb #c7b58946
 def classes_from(
     batches: Iterable[Iterator[Tensor]],
     first: Tensor,
@@ -119,7 +119,7 @@ def classes_from(
         ones, entropy.reshape(shape), information.reshape(shape), zeros=zeros, columns=columns
     )
 
-
+# %% ../../nbs/posterior/outputs.ipynb #efffe165
 def rows_like(values: Tensor, row: list[int] | None) -> torch.Size:
     """The shape of `values` `(rows, ...)`, with its rows in the shape `row` if they fit that."""
     fits = row is not None and torch.Size(row).numel() == values[0].numel()

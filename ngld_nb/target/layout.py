@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .batches import Inputs, mapped, tensors_in
+from .batches import Inputs, is_sparse, mapped, tensors_in
 from .energy import Target, chain_of
 from .heads import wild
 from .loaders import seeded
@@ -38,7 +38,7 @@ class AnyView(TorchFunctionMode):
 
 def is_images(part: object) -> bool:
     """Whether `part` is a dense batch of images, in float32 on the CPU."""
-    if not isinstance(part, Tensor) or part.layout != torch.strided:
+    if not isinstance(part, Tensor) or is_sparse(part):
         return False
     return part.ndim == 4 and part.dtype == torch.float32 and part.is_cpu
 
