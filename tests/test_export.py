@@ -13,6 +13,8 @@ from tools.tidy import tidy
 
 def write(root, name, *code):
     cells = [new_markdown_cell(f"# [{name}]({name}.ipynb)"), *map(new_code_cell, code)]
+    for number, cell in enumerate(cells):
+        cell.id = f"cell42{number}"  # an export copies the ids, which would otherwise be random
     nbformat.write(new_notebook(cells=cells), root / f"nbs/{name}.ipynb")
 
 
@@ -59,10 +61,11 @@ def test_a_merge_conflict_is_named(project):
 
 def test_a_check_shows_the_difference_and_changes_nothing(project):
     module = project / "ngld_nb/first.py"
-    module.write_text(module.read_text().replace("42", "43"))
+    edited = module.read_text().replace("answer = 42", "answer = 43")
+    module.write_text(edited)
     with pytest.raises(ValueError, match=r"-answer = 43\n\+answer = 42"):
         export(project, check=True)
-    assert "43" in module.read_text()
+    assert module.read_text() == edited
 
 
 def test_progress_bars_are_not_stored_but_warnings_are():
