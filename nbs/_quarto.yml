@@ -200,6 +200,7 @@ website:
               - methods/dynamics.ipynb
               - methods/warm_up.ipynb
               - methods/wide_start.ipynb
+              - methods/shaped_prior.ipynb
               - methods/underdamped.ipynb
               - methods/microcanonical.ipynb
               - methods/langevin.ipynb
@@ -211,6 +212,7 @@ website:
             contents:
               - posterior/index.ipynb
               - posterior/fitting.ipynb
+              - posterior/arguments.ipynb
               - posterior/collection.ipynb
               - posterior/classes.ipynb
               - posterior/predictions.ipynb

@@ -89,6 +89,7 @@ def new_run(problem: Problem, call: dict[str, Any], kind: str, resumable: bool) 
         kind=kind,
         temperature=1.0,
         widening=None,
+        shaped=False,
         prior_std={},
         finished=False,
         kept=0,
