@@ -14,10 +14,11 @@ from test_fit_inputs import DATASET, Custom, Rows, X, Y, mlp, quick
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ngld_nb import Posterior
+from ngld_nb import Posterior, fit
 from ngld_nb.files import Damaged, locked
 from ngld_nb.methods.descent import Descent
 from ngld_nb.methods.underdamped import Underdamped
+from ngld_nb.posterior.resuming import call_in
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 FORMATS = ROOT / "tests/formats"
@@ -92,6 +93,43 @@ def test_a_training_run_resumes_with_the_same_bits(method, tmp_path, monkeypatch
         patch.setattr("ngld_nb.posterior.fitting.finish", lambda *_: 1 / 0)  # after the last draw
         run(tmp_path)
     assert run(tmp_path).draws(X).equal(whole.draws(X))
+
+
+def steps_of_a_stopped_run(folder, monkeypatch, data=(X, Y), make=mlp, **options):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("ngld_nb.posterior.fitting.explore", lambda *_: 1 / 0)
+        fit(make, data, folder=folder, **options)
+    return call_in(folder)["steps"]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"batch_size": -(-len(X) // 20)}, 3000),
+        ({"batch_size": 2}, 4000),
+        ({}, 4000),
+        ({"batch_size": 30, "method": "ensemble"}, 4000),
+        ({"batch_size": 30, "steps": 4000}, 4000),
+        (
+            {
+                "batch_size": 30,
+                "data": (X, NOISY),
+                "make": lambda: mlp(4, 1),
+                "likelihood": "student",
+            },
+            16_000,
+        ),
+    ],
+)
+def test_only_a_classifier_on_few_batches_makes_fewer_steps(
+    options, expected, tmp_path, monkeypatch
+):
+    assert steps_of_a_stopped_run(tmp_path, monkeypatch, **options) == expected
+
+
+def test_a_run_that_began_with_4000_steps_resumes_with_them(tmp_path, monkeypatch):
+    steps_of_a_stopped_run(tmp_path, monkeypatch, batch_size=30, steps=4000)
+    assert steps_of_a_stopped_run(tmp_path, monkeypatch, batch_size=30) == 4000
 
 
 def plain_run(folder, data=(X, Y), make=mlp, **options):

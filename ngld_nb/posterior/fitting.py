@@ -27,12 +27,14 @@ from ngld_nb.posterior.arguments import (
     checked_dropout,
     checked_steps,
     checked_temperature,
+    usual_steps,
 )
 from .calibrating import calibrates
 from .collection import Posterior
 from .records import check_room, finish, new_run, new_samples, threads
 from ngld_nb.posterior.resuming import (
     began_on_these_batches,
+    call_in,
     checkpoints,
     earlier_run,
     owning,
@@ -102,7 +104,7 @@ def fit(
         calibrate: Whether to choose a classifier's `sharpness`: on `validation`, or else by
             leaving out each row. By default, yes, unless `prior` or a `temperature` is stated.
         chains: 4 for a sampler, 5 members for "ensemble", and otherwise 1.
-        steps: The most of each chain: 4,000, or 16,000 for a regression. With 0,
+        steps: The most of each chain: 3,000 or 4,000, or 16,000 for a regression. With 0,
             "laplace" keeps a trained model's weights, which every method otherwise moves.
         samples: The most to keep of each chain.
         batch_size: The most rows in a step: 64 to 256, 2,048 for a regression, or a DataLoader's
@@ -154,6 +156,8 @@ def fit(
         if not explorer.trains:  # small batches and dropout are part of those methods
             free = batch_size is None and not began_on_these_batches(folder, problem)
             problem = quickened(problem, explorer, data, free, workers)
+        if steps is None and call_in(folder).get("steps") != call["steps"]:
+            call["steps"] = usual_steps(problem.target, explorer)
         torch.set_num_threads(workers)
         run = new_run(problem, call, explorer.kind, resumable=folder is not None)
         kept = earlier_run(folder, run)
