@@ -105,6 +105,7 @@ website:
           - section: Real tables
             contents:
               - {text: What we found, href: papers/uci/index.md}
+              - {text: Every score, href: papers/uci/scores.md}
               - {text: "How good is the diagnosis?", href: papers/verdict/index.md}
               - studies/uci/index.ipynb
               - studies/uci/protocols.ipynb
@@ -116,6 +117,8 @@ website:
           - section: Real networks
             contents:
               - {text: What we found, href: papers/beyond/index.md}
+              - papers/beyond/questions.md
+              - papers/beyond/trials.md
               - studies/beyond/index.ipynb
               - studies/beyond/contests.ipynb
               - studies/beyond/cycles.ipynb

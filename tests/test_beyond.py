@@ -14,14 +14,15 @@ FOLDER = ROOT / "papers/beyond"
 
 
 def test_the_report_is_that_of_the_results():
-    page, table = report.page_and_table(FOLDER)
-    assert page == (FOLDER / "README.md").read_text("utf-8")
+    pages, table = report.pages_and_table(FOLDER)
+    assert pages == {page: page.read_text("utf-8") for page in pages}
+    assert all(block in "".join(pages.values()) for block in report.blocks_of(table).values())
     seeds = table.seeds.groupby("work").min().to_dict()
     assert seeds == {name: work.seeds for name, work in runner.WORKS.items()}
 
 
 def test_a_verdict_follows_the_scores():
-    _, table = report.page_and_table(FOLDER)
+    _, table = report.pages_and_table(FOLDER)
     verdicts = {}
     for shift in (-1000, 1000):
         moved = table.copy()

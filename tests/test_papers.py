@@ -42,7 +42,7 @@ def test_the_written_tables_are_those_of_the_results():
 
 @pytest.mark.parametrize("study", ["eksgld", "bnn", "uci", "beyond"])
 def test_no_table_of_numbers_is_typed_by_hand(study):
-    page = (ROOT / f"papers/{study}/README.md").read_text("utf-8")
+    page = "".join(path.read_text("utf-8") for path in ROOT.glob(f"papers/{study}/*.md"))
     prose = re.sub(r"<!-- \w+ -->.*?<!-- end -->", "", page, flags=re.DOTALL)
     prose = re.sub(DATA_FILE + ".*", "", prose)  # the next test has those rows
     assert re.findall(r"\| *\d[\d.,]* *[|±]", prose) == []

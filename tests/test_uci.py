@@ -177,7 +177,8 @@ def test_a_wrong_request_stops_before_any_fit(options, message, tmp_path):
 def test_the_pages_are_those_of_the_results():
     blocks = report.blocks_of(PAPER)
     cells = nbformat.read(ROOT / "nbs/guides/speed.ipynb", 4).cells
-    text = "\n".join([(PAPER / "README.md").read_text("utf-8"), *(c.source for c in cells)])
+    pages = [page.read_text("utf-8") for page in PAPER.glob("*.md")]
+    text = "\n".join([*pages, *(c.source for c in cells)])
     assert [name for name, block in blocks.items() if block not in text] == []
     assert filled(text, blocks) == text
 
@@ -235,7 +236,7 @@ def test_what_the_report_plans_fills_its_page(records, tmp_path):
     for key, record in records.items():
         Store(folder / "results/uci").save("-".join(map(str, key)), record, {})
     report.write_report(tmp_path)
-    page = (folder / "README.md").read_text("utf-8")
+    page = (folder / "scores.md").read_text("utf-8")
     assert "not run" not in page.partition("<!-- machine -->")[2]
     assert "| wine | **the estimator** | 0.100 ± 0.000 | 10.0% | 3.0 (6.0 s) |" in page
     assert "| airfoil | the estimator | 1,000 | 6 of 6 | 0 of 6 | 1.10 | 50 |" in page

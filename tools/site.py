@@ -24,8 +24,8 @@ from tools.tidy import size_images
 
 STAGE = ROOT / "_proc"
 SITE = ROOT / "_docs"
-STUDIES = "eksgld", "bnn", "uci", "verdict", "beyond"
-MARKDOWN = ["CONTRIBUTING.md", *(f"papers/{study}/README.md" for study in STUDIES)]
+REPORTS = sorted(page.relative_to(ROOT).as_posix() for page in ROOT.glob("papers/*/*.md"))
+MARKDOWN = ["CONTRIBUTING.md", *REPORTS]
 ARCHIVE = "ngld_nb.tar.gz"
 NO_QUARTO = """make docs needs Quarto, which is not on the PATH. Either
   install it from https://quarto.org/docs/get-started/, or

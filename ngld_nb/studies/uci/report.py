@@ -83,6 +83,7 @@ def write_report(checkout: PathLike = ".") -> None:
     folder = root / "papers/uci"
     blocks = blocks_of(folder)
     refresh(folder / "README.md", blocks)
+    refresh(folder / "scores.md", blocks)
     refresh(root / "nbs/guides/speed.ipynb", blocks)
     runs = tables.counted(open_results(folder / "results").scan()[0].values())
     figure = splits_figure(runs, pd.read_csv(folder / "published/bde.csv"))
