@@ -51,7 +51,8 @@ def test_the_evidence_is_that_of_a_gaussian(rows):
     x = draw(rows, 12, seed=2).double() * torch.linspace(0.1, 2, 12)
     x = x - x.mean(0)
     columns = target_columns(likelihood_of("gaussian"), x[:, -2:] + draw(rows, 2, seed=3))
-    turned = x @ torch.linalg.eigh(x.T @ x).eigenvectors
+    eigenvalues, U = torch.linalg.eigh(x.T @ x)
+    turned = x @ U
 
     def directly(s):
         found = []
@@ -62,7 +63,8 @@ def test_the_evidence_is_that_of_a_gaussian(rows):
         return float(max(found))
 
     for s in (torch.ones(12).double(), torch.linspace(0.2, 3, 12).double()):
-        assert log_evidence(turned, columns, s) == pytest.approx(directly(s), abs=1e-6)
+        found = log_evidence(eigenvalues, turned.T @ columns, rows, s)
+        assert found == pytest.approx(directly(s), abs=1e-6)
 
 
 def test_the_samples_follow_the_exact_posterior_under_that_prior():
@@ -101,6 +103,10 @@ def loader():
 
 SHAPED = {
     "an MLP": lambda: quick(mlp),
+    "a ReLU in place": lambda: quick(
+        lambda: nn.Sequential(nn.Linear(100, 9), nn.ReLU(True), nn.Linear(9, 4))
+    ),
+    "its own forward": lambda: around_head(lambda m, x: 2 * m.net(x)),
     "batches": lambda: quick(batch_size=30),
     "a loader": lambda: quick(data=loader()),
     "hmc": lambda: quick(method="hmc"),
@@ -131,11 +137,41 @@ def test_the_chains_start_at_the_same_function():
     torch.testing.assert_close(shape.outward(shape.inward(weights)), weights)
 
 
+def around_head(forward, x=X, **options):
+    def make():
+        """With a second layer, so that `forward` is not cached as a frozen front."""
+        return Custom(lambda m, x: m.last(forward(m, x)), net=head(), last=nn.Linear(4, 4))
+
+    return quick(make, (x, Y), **options)
+
+
+def refuses_other_rows(model, x):
+    assert (x[:, 0] == x[:, 0].round()).all()
+    return model.net(x)
+
+
+class Squashed(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.tanh())
+
+
+ONE_MISSING = X.index_put((torch.tensor(77), torch.tensor(5)), torch.tensor(-9.0))
+MASK = torch.tensor([0, 0, 0, -1e9])
 PLAIN = {
+    "a skip": lambda: around_head(lambda m, x: m.net(x) + x[:, :4]),
+    "a skip beside a masked class": lambda: quick(
+        lambda: Custom(lambda m, x: m.net(x) + x[:, :4] + MASK, net=head())
+    ),
+    "a marker in one row": lambda: around_head(
+        lambda m, x: m.net(x.where(x != -9, 0)), ONE_MISSING, batch_size=10
+    ),
+    "a model that checks its rows": lambda: around_head(refuses_other_rows, X.round()),
+    "a matrix that is read twice": lambda: around_head(lambda m, x: m.net(x) + m.net.weight[:, 0]),
+    "a layer that is called twice": lambda: around_head(lambda m, x: m.net(x) * m.net(x).tanh()),
+    "a layer that is not linear": lambda: quick(lambda: Squashed(100, 4)),
     "a stated prior": lambda: quick(prior=0.3),
     "a method that trains": lambda: quick(method="laplace"),
     "an optimiser": lambda: quick(method="map", validation=(X, Y)),
-    "a skip": lambda: quick(lambda: Custom(lambda m, x: m.net(x) + x[:, :4], net=head())),
     "a norm in front": lambda: quick(lambda: nn.Sequential(nn.LayerNorm(100), head())),
     "few columns": lambda: quick(lambda: nn.Linear(99, 4), (X[:, :99], Y)),
     "even signal": lambda: quick(data=(X, LATENT[:120, 4:].reshape(-1, 4, 24).sum(2).argmax(1))),

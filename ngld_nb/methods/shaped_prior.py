@@ -4,10 +4,12 @@
 
 # %% auto #0
 __all__ = ['MOST_COLUMNS', 'CLEAR', 'WIDTHS', 'MOST_ROWS', 'stretches', 'target_columns', 'log_evidence', 'root_for', 'Shape',
-           'times', 'stretched', 'Shaped', 'first_matrix', 'changes_nothing', 'shape_for']
+           'times', 'stretched', 'Shaped', 'first_layer', 'is_sole_reader', 'shape_for']
 
 # %% ../../nbs/methods/shaped_prior.ipynb #f4ea3c39
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 from scipy.linalg import orth
@@ -16,16 +18,16 @@ from torch import Tensor, nn
 from . import Method, State
 from ..target.batches import Batch, is_sparse
 from ..target.data import epochs_in_memory, survey
-from ..target.energy import Target, chain_of
-from ..target.heads import wild
+from ..target.energy import Target
+from ..target.heads import watching, wild
 from ..target.joining import in_one_batch
 from ..target.likelihoods import Likelihood
-from ..target.priors import Weights
-from ..target.probes import agree
+from ..target.network import Network
+from ..target.priors import Group, Weights
 
 # %% ../../nbs/methods/shaped_prior.ipynb #74ba7532
 def stretches(eigenvalues: Tensor) -> Tensor:
-    """s, for inputs whose covariance has these `eigenvalues`."""
+    """s, from λ."""
     s = (1 + eigenvalues / eigenvalues.mean()).sqrt()
     return s * eigenvalues.sum() / (s * eigenvalues).sum()
 
@@ -42,11 +44,9 @@ def target_columns(likelihood: Likelihood, y: Tensor) -> Tensor:
     return torch.from_numpy(orth((columns - columns.mean(0)).numpy()))
 
 # %% ../../nbs/methods/shaped_prior.ipynb #492510d4
-def log_evidence(turned: Tensor, columns: Tensor, s: Tensor) -> float:
-    """Up to a constant, for the inputs `turned` = XU."""
-    rows, k = columns.shape
-    eigenvalues = turned.square().sum(0)
-    p = (turned.T @ columns).square().sum(1)
+def log_evidence(eigenvalues: Tensor, products: Tensor, rows: int, s: Tensor) -> float:
+    """Up to a constant, from λ and the `products` UᵀXᵀY."""
+    k, p = products.shape[1], products.square().sum(1)
     r = torch.logspace(-3, 4, 57).to(s)[:, None] * s / eigenvalues.mean()
     unexplained = k - (r * p / (1 + r * eigenvalues)).sum(1)
     complexity = (1 + r * eigenvalues).log().sum(1)
@@ -61,10 +61,11 @@ def root_for(x: Tensor, columns: Tensor, least_gain: float) -> Tensor | None:
     x = x.cpu().double()
     x = x - x.mean(0)
     eigenvalues, U = torch.linalg.eigh(x.T @ x)
-    s, turned = stretches(eigenvalues.clamp(min=0)), x @ U
-    gain = log_evidence(turned, columns, s) - log_evidence(turned, columns, torch.ones_like(s))
-    root: Tensor = (U * s.sqrt()) @ U.T
-    return root if gain > least_gain else None
+    eigenvalues = eigenvalues.clamp(min=0)
+    evidence = partial(log_evidence, eigenvalues, U.T @ (x.T @ columns), len(x))
+    s = stretches(eigenvalues)
+    gain = evidence(s) - evidence(torch.ones_like(s))
+    return (U * s.sqrt()) @ U.T if gain > least_gain else None
 
 # %% ../../nbs/methods/shaped_prior.ipynb #7b25405c
 @dataclass(frozen=True)
@@ -122,35 +123,50 @@ WIDTHS = range(100, 2049)
 MOST_ROWS = 10_000
 
 
-def first_matrix(target: Target) -> str | None:
-    """The name of a matrix that is as wide as a row, if the table is within the limits."""
+def first_layer(target: Target) -> Group | None:
+    """One that is as wide as a row, if the table is within the limits."""
     x = target.data.examples[0].inputs
     if not isinstance(x, Tensor) or is_sparse(x) or not x.is_floating_point():
         return None
     width = x.shape[1:].numel()
     if width not in WIDTHS or target.data.rows > MOST_ROWS:
         return None
-    groups = [group for group in target.prior.groups if isinstance(group.layer, nn.Linear)]
-    names = (group.names[0] for group in groups)
-    return next((name for name in names if target.network.tensors[name].shape[1] == width), None)
+    for group in target.prior.groups:
+        if isinstance(group.layer, nn.Linear) and group.layer.in_features == width:
+            return group
+    return None
 
-# %% ../../nbs/methods/shaped_prior.ipynb #3279310c
-def changes_nothing(target: Target, weights: Weights, shape: Shape) -> bool:
-    """Whether W′ on the stretched rows gives the outputs of W on the plain ones."""
-    moved = wild(target.network, [name for g in target.prior.groups for name in g.names], 0.1)
-    one = chain_of(weights, 0) | {name: w[None] for name, w in moved.items()}
-    batch = target.data.examples[0]
-    with target.running(one, stretched(batch, shape.root)) as inside:
-        expected = inside
-    with target.running(shape.outward(one), batch) as outside:
-        return agree(expected, outside, 1e-3)
+# %% ../../nbs/methods/shaped_prior.ipynb #7961baf2
+def is_sole_reader(
+    network: Network, sampled: list[str], first: Group, x: Tensor, other: Tensor
+) -> bool:
+    """Whether `x` and the matrix of the layer `first` meet in its product, and nowhere else."""
+    outputs: list[Tensor] = []
+    plain: list[bool] = []
 
+    def put_back(rows: Tensor, layer: Any, arguments: Any, _: Any, output: Tensor) -> Tensor:
+        given = arguments[0]
+        product = nn.functional.linear(given, layer.weight, layer.bias)
+        plain.append(given.flatten().equal(rows.flatten()) and output.equal(product))
+        outputs.append(output)
+        return outputs[0].clone()
 
+    layer: Any = first.layer
+    weights, results = wild(network, sampled, 0.1), []
+    for rows, matrix in [(x, {}), (other, wild(network, first.names[:1], -0.3))]:
+        with watching([layer], partial(put_back, rows)):
+            try:
+                results.append(network(weights | matrix, rows))
+            except Exception:  # the model may refuse the other rows in any way
+                return False
+    return plain == [True, True] and results[0].equal(results[1])
+
+# %% ../../nbs/methods/shaped_prior.ipynb #96e58a44
 def shape_for(target: Target, weights: Weights, chosen: bool = False) -> Shape | None:
     """The first layer's, if it is to have one. A resumed run has `chosen` it already."""
-    name = first_matrix(target) if target.prior.learnt and not target.learners else None
-    joined = None if name is None else in_one_batch(target, weights)
-    if name is None or joined is None:
+    first = first_layer(target) if target.prior.learnt and not target.learners else None
+    joined = None if first is None else in_one_batch(target, weights)
+    if first is None or joined is None:
         return None
     whole = joined.data.batch(0)
     if len(whole.inputs) != whole.rows:  # such as a graph with a few labelled nodes
@@ -159,7 +175,10 @@ def shape_for(target: Target, weights: Weights, chosen: bool = False) -> Shape |
     root = root_for(whole.inputs.flatten(1), columns, -torch.inf if chosen else CLEAR)
     if root is None:
         return None
-    epoch = epochs_in_memory(stretched(whole, root), target.data.examples[0].rows)
-    inner = Target(target.network, target.likelihood, target.prior, survey(epoch, target.data.seed))
-    shape = Shape(name, root, replace(inner, together=target.together))
-    return shape if changes_nothing(target, weights, shape) else None
+    table = stretched(whole, root)
+    sampled = [name for group in target.prior.groups for name in group.names]
+    if not is_sole_reader(target.network, sampled, first, whole.inputs, table.inputs):
+        return None
+    data = survey(epochs_in_memory(table, target.data.examples[0].rows), target.data.seed)
+    inner = Target(target.network, target.likelihood, target.prior, data, together=target.together)
+    return Shape(first.names[0], root, inner)

@@ -177,7 +177,7 @@ class Posterior:
 
     @property
     def run(self) -> Run | None:
-        """What `fit` did: its `call`, `prior_std` and `warnings`, and whether it `finished`."""
+        """What `fit` did: its `call`, `prior_std`, `shaped`, `warnings` and `finished`."""
         return copy.deepcopy(self._samples.header.run)
 
     @property

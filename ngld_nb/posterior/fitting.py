@@ -95,7 +95,8 @@ def fit(
         params: The weights to sample: "last_layer", or names and prefixes. By default, all that
             require a gradient.
         prior: The standard deviation of N(0, prior²) on every sampled weight. By default, each
-            layer has its own, which the warm-up learns.
+            layer has its own, which the warm-up learns. A sampler may also shape a wide first
+            layer's like its inputs.
         temperature: Divides the whole energy, prior included. "auto" picks it on `validation`.
         validation: Held-out data, in any form that `data` takes. Adam stops early on it, or else
             on a tenth of `data`, unless that cannot be split or `prior` is given.
