@@ -1852,6 +1852,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'ngld_nb/studies/bnn/curves.py'),
                                             'ngld_nb.studies.bnn.curves.draw_curves': ( 'studies/bnn/curves.html#draw_curves',
                                                                                         'ngld_nb/studies/bnn/curves.py'),
+                                            'ngld_nb.studies.bnn.curves.mark_failures': ( 'studies/bnn/curves.html#mark_failures',
+                                                                                          'ngld_nb/studies/bnn/curves.py'),
                                             'ngld_nb.studies.bnn.curves.not_run': ( 'studies/bnn/curves.html#not_run',
                                                                                     'ngld_nb/studies/bnn/curves.py'),
                                             'ngld_nb.studies.bnn.curves.on_scale': ( 'studies/bnn/curves.html#on_scale',

@@ -5,11 +5,13 @@ import re
 import pandas as pd
 import pytest
 from conftest import ROOT
+from matplotlib.figure import Figure
 
 from ngld_nb.runs.settings import Settings
 from ngld_nb.runs.store import Store
 from ngld_nb.studies import bnn, eksgld
 from ngld_nb.studies.bnn.cells import placed, view
+from ngld_nb.studies.bnn.curves import mark_failures
 from ngld_nb.studies.bnn.diffusion import misfit, predicted_path
 from ngld_nb.studies.eksgld.arms import group
 from ngld_nb.studies.eksgld.costs import on_a_fair_clock
@@ -93,3 +95,12 @@ def test_the_cpu_preset():
     grids = 201 * 16 + 130 * 10 + 3 * (201 + 130) + 4
     assert sum(fits.values()) == grids + (1000 - 16) + 400 + 2 * (1 + 5) * 4
     assert {key for config in fits for key in config.cuts()} == {"samples", "compared"}
+
+
+def test_no_cross_hides_another():
+    cells = pd.DataFrame(
+        {"method": ["sgld", "sgld-cv", "sgld-svrg"], "failed": [True, True, False]}
+    )
+    ax = Figure().subplots()
+    mark_failures(ax, cells.assign(step_size=1e-5, option=None, series=cells.method))
+    assert len({tuple(line.get_xydata()[0]) for line in ax.lines}) == len(ax.lines) == 2

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ERROR', 'MCP', 'MAE', 'MMDS', 'KSD', 'FAMILIES', 'CURVES', 'TITLES', 'OFF_SCALE', 'T', 'Score', 'series_style',
-           'on_scale', 'not_run', 'titled', 'with_results', 'draw_curves', 'curves_figure']
+           'on_scale', 'not_run', 'titled', 'with_results', 'mark_failures', 'draw_curves', 'curves_figure']
 
 # %% ../../../nbs/studies/bnn/curves.ipynb #3f924196
 from collections.abc import Callable
@@ -128,6 +128,21 @@ def with_results(panels: dict[str, T], has_any: Callable[[T], bool]) -> tuple[di
     return drawn, f"No results for: {', '.join(absent)}." if absent else ""
 
 # %% ../../../nbs/studies/bnn/curves.ipynb #64ad4fe6
+def mark_failures(ax: Axes, cells: pd.DataFrame) -> None:
+    """A cross above the panel for each failed cell. Those at one step size are stacked."""
+    failed = cells[cells.failed & cells.step_size.notna() & (cells.method != "hmc")]
+    heights = 1 + 0.045 * failed.groupby("step_size").cumcount()
+    above: dict[str, Any] = {
+        "transform": ax.get_xaxis_transform(),
+        "clip_on": False,
+        "in_layout": False,
+    }
+    for cell, height in zip(failed.itertuples(), heights, strict=True):
+        ax.plot(
+            cell.step_size, height, "x", color=series_style(cell)["color"], markersize=5, **above
+        )
+
+
 def draw_curves(ax: Axes, cells: pd.DataFrame, score: Score) -> Axes:
     """`score` against the step size, a line for each series. A cross marks a failure."""
     if cells[score.column].isna().all():
@@ -152,17 +167,7 @@ def draw_curves(ax: Axes, cells: pd.DataFrame, score: Score) -> Axes:
                 else (series.ksd_low, series.ksd_high)
             )
             ax.fill_between(series.step_size, *band, color=style["color"], alpha=0.1, lw=0)
-        failed = series.step_size[series.failed]
-        top = ax.get_xaxis_transform()
-        ax.plot(
-            failed,
-            [1] * len(failed),
-            "x",
-            color=style["color"],
-            transform=top,
-            clip_on=False,
-            in_layout=False,
-        )
+    mark_failures(ax, cells)
     if score == MCP:
         ax.axhline(LEVEL, **TARGET)
         ax.set_ylim(0, 1.04)
