@@ -137,7 +137,7 @@ def mark_failures(ax: Axes, cells: pd.DataFrame) -> None:
         "clip_on": False,
         "in_layout": False,
     }
-    for cell, height in zip(failed.itertuples(), heights, strict=True):
+    for (_, cell), height in zip(failed.iterrows(), heights, strict=True):
         ax.plot(
             cell.step_size, height, "x", color=series_style(cell)["color"], markersize=5, **above
         )
