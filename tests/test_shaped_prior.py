@@ -9,8 +9,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from ngld_nb import Posterior, fit
+from ngld_nb.files import write_checkpoint
 from ngld_nb.methods import shaped_prior
-from ngld_nb.methods.shaped_prior import log_evidence, root_for, target_columns
+from ngld_nb.methods.shaped_prior import log_evidence, target_columns
+from ngld_nb.methods.underdamped import Underdamped
 from ngld_nb.posterior.storage import read
 from ngld_nb.target.likelihoods import likelihood_of
 
@@ -129,12 +131,24 @@ def test_rows_may_have_several_axes():
     assert post.run["shaped"]
 
 
-def test_the_chains_start_at_the_same_function():
-    columns = target_columns(likelihood_of("gaussian"), X[:, :1])
-    shape = shaped_prior.Shape("w", root_for(X, columns, -torch.inf), None)
-    weights = {"w": draw(2, 4, 100, seed=5)}
-    assert not shape.inward(weights)["w"].allclose(weights["w"], atol=0.1)
-    torch.testing.assert_close(shape.outward(shape.inward(weights)), weights)
+def test_the_chains_start_at_the_function_of_a_trained_model(monkeypatch):
+    starts, init = [], Underdamped.init
+
+    def spy(method, weights):
+        rows = method.target.data.batch(0).inputs
+        starts.append(nn.functional.linear(rows, weights["weight"][0], weights["bias"][0]))
+        return init(method, weights)
+
+    monkeypatch.setattr(Underdamped, "init", spy)
+    model = head()
+    assert quick(model).run["shaped"]
+    torch.testing.assert_close(starts[0], model(X).detach(), rtol=0, atol=1e-4)
+
+
+def with_a_hook():
+    layer = head()
+    layer.register_forward_hook(lambda _, given, output: output + given[0][:, :4])
+    return layer
 
 
 def around_head(forward, x=X, **options):
@@ -168,6 +182,7 @@ PLAIN = {
     "a model that checks its rows": lambda: around_head(refuses_other_rows, X.round()),
     "a matrix that is read twice": lambda: around_head(lambda m, x: m.net(x) + m.net.weight[:, 0]),
     "a layer that is called twice": lambda: around_head(lambda m, x: m.net(x) * m.net(x).tanh()),
+    "a hook that reads the rows": lambda: quick(with_a_hook),
     "a layer that is not linear": lambda: quick(lambda: Squashed(100, 4)),
     "a stated prior": lambda: quick(prior=0.3),
     "a method that trains": lambda: quick(method="laplace"),
@@ -228,3 +243,18 @@ def test_a_run_of_an_earlier_format_was_not_shaped():
         read(ROOT / "tests/formats/v2-unfinished/posterior.pt")["posterior"]["run"]["shaped"]
         is False
     )
+
+
+def test_a_run_of_format_3_was_not_shaped(tmp_path):
+    content = read(ROOT / "tests/formats/v4-shaped.pt")
+    del content["posterior"]["run"]["shaped"], content["format_version"]
+    write_checkpoint(tmp_path / "old.pt", content, 3)
+    assert Posterior.load(tmp_path / "old.pt", head()).run["shaped"] is False
+
+
+def test_a_shaped_run_never_resumes_without_its_shape(tmp_path, monkeypatch):
+    stopped(lambda folder: quick(folder=folder), tmp_path, 130, monkeypatch)
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="began with a shaped"):
+        patch.setattr(shaped_prior, "is_sole_reader", lambda *_: False)
+        quick(folder=tmp_path)
+    assert quick(folder=tmp_path).run["finished"]

@@ -268,6 +268,11 @@ def shape_of_run(
     may = explorer.kind == "mcmc" if is_new else run["shaped"] and not run["finished"]
     shape = shape_for(problem.target, problem.weights, chosen=not is_new) if may else None
     if shape is None:
+        if may and not is_new:
+            raise ValueError(
+                "This run began with a shaped prior, which this model does not allow. Resume it "
+                "with the model that it began with, or choose another folder."
+            )
         return None
     fast = compiled(shape.target, shape.inward(problem.weights), False, workers)
     return replace(shape, target=fast)
