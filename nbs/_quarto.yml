@@ -233,6 +233,7 @@ website:
               - posterior/records.ipynb
               - posterior/identity.ipynb
               - posterior/tangent.ipynb
+              - posterior/predictor.ipynb
               - posterior/outputs.ipynb
               - posterior/evidence.ipynb
               - posterior/scores.ipynb

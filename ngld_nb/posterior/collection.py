@@ -10,9 +10,7 @@ import copy
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
-from itertools import chain as in_turn
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -33,39 +31,26 @@ from ngld_nb.posterior.identity import (
     architecture,
     behaviour,
     check_architecture,
-    check_behaviour,
-    forms_of,
     likely_forms,
-    made_up,
 )
 from ngld_nb.posterior.outputs import (
     Prediction,
     by_chain,
-    classes_from,
-    joined,
-    logits_of,
     mean_heat,
-    numbers_from,
-    outputs_of,
-    quickest,
 )
+from .predictor import Predictor
 from .samples import PathLike, Samples
 from .storage import Header, Run, Sample
 from .usability import assess
-from ..target.batches import Inputs, Reader, as_rows, reader_for, take
-from ..target.data import in_order
+from ..target.batches import Inputs, Reader, as_rows, reader_for
 from ..target.likelihoods import Likelihood, Own, OwnLikelihood, likelihood_of
 from ngld_nb.target.network import (
     Forward,
     Network,
     Tensors,
-    evaluating,
-    first_output,
     tensors_of,
     unwrapped,
-    with_rows,
 )
-from ..target.probes import UNREPEATABLE, refuse_hidden_weights, refuse_probabilities, repeats
 
 # %% ../../nbs/posterior/collection.ipynb #e680e7e3
 def snapshot(model: nn.Module, frozen: Tensors) -> Tensors:
@@ -140,7 +125,7 @@ def opened(path: Path, mmap: bool, likelihood: Any, forward: Forward | None) -> 
     return samples
 
 # %% ../../nbs/posterior/collection.ipynb #a3375028
-class Posterior:
+class Posterior(Predictor):
     """Samples of a model's weights, and the predictions that they make together.
 
     Args:
@@ -163,17 +148,13 @@ class Posterior:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"Pass the model itself, an nn.Module, not a {type(model).__name__}.")
-        self.model = model
-        self._likelihood = likelihood_of(likelihood)
-        self.likelihood = self._likelihood.name
-        self._forward = forward
-        self._tried: nn.Module | None = None  # the model that has passed the checks
-        self._source: nn.Module | None = None  # the one that samples were last taken from
-        header = Header(self.likelihood, own_forward=forward is not None)
+        law = likelihood_of(likelihood)
+        header = Header(law.name, own_forward=forward is not None)
         if forward is None:
             header.reader = reader_for(unwrapped(model).forward)
-        header.noise_std = checked_noise(noise_std, self._likelihood, needed=False)
-        self._samples = Samples(header, folder)
+        header.noise_std = checked_noise(noise_std, law, needed=False)
+        super().__init__(model, forward, law, Samples(header, folder))
+        self.likelihood = law.name
 
     @property
     def run(self) -> Run | None:
@@ -361,74 +342,6 @@ class Posterior:
             samples.begin({name: tensors.pop(name) for name in untrained})
         samples.add(Sample(tensors=tensors, chain=chain, noise_std=noise, heat=heat))
         self._source = model
-
-    def _nonempty(self) -> Samples:
-        if not self._samples:
-            raise ValueError(
-                "There are no samples yet. Call collect(), or step an attached sampler."
-            )
-        return self._samples
-
-    def _network(self) -> Network:
-        samples, header = self._nonempty(), self._samples.header
-        network = Network(self.model, self._forward)
-        if header.behaviour and any(map(nn.parameter.is_lazy, network.tensors.values())):
-            with evaluating(self.model):
-                first_output(network, made_up(header.behaviour["form"], network.like))
-        check_architecture(self.model, header.architecture)
-        if header.behaviour and self.model not in (self._tried, self._source):
-            check_behaviour(network, samples.frozen | samples[0]["tensors"], header.behaviour)
-        return network
-
-    def _try_out(self, network: Network, inputs: Inputs) -> None:
-        samples, header = self._samples, self._samples.header
-        if self._likelihood.takes_logits:
-            refuse_probabilities(network, inputs, classes=self._likelihood.axis is not None)
-        if repeats(network, inputs):
-            refuse_hidden_weights(network, header.varying, inputs)
-        else:
-            warnings.warn(UNREPEATABLE, stacklevel=5)
-        if header.behaviour is None:
-            header.behaviour = behaviour(network, samples[0]["tensors"], forms_of(inputs))
-        self._tried = self.model
-
-    def _predict(self, x: Any, batch_size: int, sharpness: float) -> Prediction:
-        with self._outputs(x, batch_size) as (first, batches):
-            if logits_of(self._likelihood, first) is not None:
-                return classes_from(batches, first, self._likelihood, self._samples, sharpness)
-            outputs = joined([torch.stack(list(batch)) for batch in batches], 1)
-        return numbers_from(outputs, self._likelihood, self._samples)
-
-    def _all_outputs(self, x: Any, batch_size: int) -> Tensor:
-        with self._outputs(x, batch_size) as (_, batches):
-            return joined([torch.stack(list(batch)) for batch in batches], 1)
-
-    @contextmanager
-    def _outputs(
-        self, x: Any, batch_size: int, batches_of: Callable[..., Any] = in_order
-    ) -> Iterator[tuple[Tensor, Iterator[Iterator[Tensor]]]]:
-        """One output to look at; and for each batch of `x`, every sample's output."""
-        network, samples, header = self._network(), self._samples, self._samples.header
-        with evaluating(self.model), network.using(samples.frozen):
-            raw = batches_of(x, whole("batch_size", batch_size), header.reader)
-            batches = ((header.units.inputs(inputs, network), rows) for inputs, rows in raw)
-            inputs, rows = next(batches, (None, None))
-            if inputs is None:
-                raise ValueError("x has no rows.")
-            few = inputs if rows is None else take(inputs, slice(4))
-            with network.using(samples[0]["tensors"]):
-                first = with_rows(first_output(network, few), rows and min(rows, 4)).cpu()
-            self._likelihood.meet(first, None)
-            if self._tried is not self.model:
-                self._try_out(network, few)
-            network, short = quickest(samples, network, few)
-            yield (
-                first,
-                (
-                    outputs_of(samples, self._likelihood, network, short, *batch)
-                    for batch in in_turn([(inputs, rows)], batches)
-                ),
-            )
 
     def __len__(self) -> int:
         return len(self._samples)
