@@ -181,6 +181,7 @@ website:
               - target/index.ipynb
               - auto: target/likelihoods  # the whole folder, so that a new one needs no line here
               - target/priors.ipynb
+              - target/added.ipynb
               - target/data.ipynb
               - target/energy.ipynb
               - target/curvature.ipynb

@@ -79,6 +79,7 @@ def test_every_likelihood_beats_a_constant(likelihood, outputs, y, method):
     assert post.diagnose(X[150:], y=y[150:]).gain > 0.25
 
 
+@pytest.mark.filterwarnings("ignore:The DataLoader's sampler repeats")
 def test_rows_are_held_out_only_where_that_is_safe(monkeypatch):
     seen, init = [], Descent.init
 
@@ -89,6 +90,7 @@ def test_rows_are_held_out_only_where_that_is_safe(monkeypatch):
 
     monkeypatch.setattr(Descent, "init", spy)
     own_collate = DataLoader(range(200), 50, True, collate_fn=lambda rows: (X[rows], Y[rows]))
+    repeating = [*range(150), *range(50)]
     for data, options in [
         ((X, Y), {}),
         (DataLoader(TensorDataset(X, Y), 30, shuffle=True), {}),
@@ -96,9 +98,11 @@ def test_rows_are_held_out_only_where_that_is_safe(monkeypatch):
         ((X, Y), {"prior": 1}),
         (Batch(X, Y), {}),
         (own_collate, {}),
+        (DataLoader(range(200), 50, sampler=repeating, collate_fn=own_collate.collate_fn), {}),
     ]:
         quick(mlp, data, method="swag", steps=100, **options)
-    assert seen == [(170, 30), (170, 30), (200, 7), (200, None), (200, None), (200, None)]
+    split, whole = (170, 30), (200, None)
+    assert seen == [split, split, (200, 7), whole, whole, split, whole]
 
 
 def test_the_members_of_one_module_differ_and_fit_says_that_they_share_a_start():

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MOST_LABELS', 'MOST_NUMBERS', 'calibrates', 'Votes', 'from_all_over', 'votes_of', 'has_copies', 'cautious_sharpness',
-           'can_leave_out', 'sharpness_left_out', 'chosen_sharpness', 'sharpness_for']
+           'can_leave_out', 'sharpness_left_out', 'chosen_sharpness', 'doubt_of_plain', 'sharpness_for']
 
 # %% ../../nbs/posterior/calibrating.ipynb #89762626
 from collections.abc import Sequence
@@ -108,7 +108,7 @@ def sharpness_left_out(votes: Votes, rows: int) -> float:
 def chosen_sharpness(problem: Problem, method: Method, samples: Sequence[Sample]) -> float | None:
     """β, or `None` if no rows can tell it."""
     target = method.target
-    if not (problem.validated or problem.untrained):
+    if not (problem.validated or problem.target.untrained):
         return None
     if target.validation is None:
         can = method.kind == "mcmc" and can_leave_out(target)
@@ -121,6 +121,22 @@ def chosen_sharpness(problem: Problem, method: Method, samples: Sequence[Sample]
     if problem.validated:
         return clear_sharpness(mixture, votes.labels)
     return cautious_sharpness(mixture, votes, target.data.rows + target.validation.rows)
+
+# %% ../../nbs/posterior/calibrating.ipynb #e675e67c
+def doubt_of_plain(target: Target, samples: Sequence[Sample]) -> str | None:
+    """A warning, if the plain mixture is right far more often than it expects."""
+    votes = votes_of(target, samples, target.data.examples)
+    if votes is None:
+        return None
+    log_confidence, answers = held_out_score(votes.log_probs).max(1)
+    confidence, accuracy = log_confidence.exp().mean(), (answers == votes.labels).double().mean()
+    if accuracy - confidence <= 0.2:
+        return None
+    return (
+        f"This posterior is right on {accuracy:.0%} of its training rows, but expects only "
+        f"{confidence:.0%}, so it may be far too unsure. Rows that the model may have seen cannot "
+        "calibrate it. Pass others as validation=, or to .calibrate."
+    )
 
 # %% ../../nbs/posterior/calibrating.ipynb #c5b177b4
 def sharpness_for(plain: ClassPrediction, y: Any) -> float:

@@ -33,6 +33,7 @@ from .calibrating import calibrates
 from .collection import Posterior
 from .records import check_room, finish, new_run, new_samples, threads
 from ngld_nb.posterior.resuming import (
+    began_on_all_rows,
     began_on_these_batches,
     call_in,
     checkpoints,
@@ -104,6 +105,7 @@ def fit(
         dropout: The rate of method="dropout": 0.1.
         calibrate: Whether to choose a classifier's `sharpness`: on `validation`, or else by
             leaving out each row. By default, yes, unless `prior` or a `temperature` is stated.
+            A trained model has seen its rows, so it needs `validation` for this.
         chains: 4 for a sampler, 5 members for "ensemble", and otherwise 1.
         steps: The most of each chain: 3,000 or 4,000, or 16,000 for a regression. With 0,
             "laplace" keeps a trained model's weights, which every method otherwise moves.
@@ -135,6 +137,7 @@ def fit(
         **checked_calibrate(calibrate),
     }
     folder = None if folder is None else Path(folder).expanduser()
+    stops_early = explorer.trains and prior is None and call["steps"] > 0
 
     with ExitStack() as context:
         context.enter_context(torch.inference_mode(False))
@@ -151,7 +154,7 @@ def fit(
             params=params,
             prior_std=call["prior"],
             validation=validation,
-            hold_out=explorer.trains and prior is None and call["steps"] > 0,
+            hold_out=stops_early and not began_on_all_rows(folder),
         )
         context.enter_context(owning(folder))
         if not explorer.trains:  # small batches and dropout are part of those methods

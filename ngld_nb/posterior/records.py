@@ -17,7 +17,7 @@ import psutil
 import torch
 
 from ..methods import Method, State
-from .calibrating import calibrates, chosen_sharpness
+from .calibrating import calibrates, chosen_sharpness, doubt_of_plain
 from .identity import architecture, behaviour, forms_of
 from .samples import Samples
 from .skill import lack_of_skill
@@ -129,12 +129,16 @@ def spread_of(samples: Samples, most: int) -> list[Sample]:
 
 
 def calibrate(problem: Problem, method: Method, samples: Samples, run: Run) -> str | None:
-    """Set the sharpness, or say why not if it was asked for."""
+    """Set the sharpness, or say why not if it was asked for or is needed."""
     if not calibrates(run["call"]):
         return None
     power = chosen_sharpness(problem, method, spread_of(samples, 150))
     samples.header.sharpness = power or 1.0
-    return UNCALIBRATED if power is None and run["call"].get("calibrate") else None
+    if power is not None:
+        return None
+    if run["call"].get("calibrate"):
+        return UNCALIBRATED
+    return doubt_of_plain(method.target, spread_of(samples, 40)) if method.trains else None
 
 
 def finish(problem: Problem, method: Method, state: State, samples: Samples, run: Run) -> None:

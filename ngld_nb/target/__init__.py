@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['check_model', 'check_small_batches', 'starting_noise', 'is_long_table', 'starting_variances', 'completed',
-           'on_features', 'is_small', 'can_run_together', 'Problem', 'sampled_weights', 'assemble']
+           'on_features', 'is_small', 'can_run_together', 'Problem', 'sampled_weights', 'with_validation', 'assemble']
 
 # %% ../../nbs/target/index.ipynb #e66dd913
 import warnings
@@ -14,10 +14,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from .batches import Batch, Inputs, Reader, is_tabular, tensors_in
 from .constants import centred
-from .data import Data, epochs_in_memory, survey
+from .data import Data, as_source, epochs_in_memory, survey
 from .energy import Target, chain_of
 from ngld_nb.target.heads import (
     Shortcut,
@@ -28,7 +29,7 @@ from ngld_nb.target.heads import (
     reaches_output,
     shortcut,
 )
-from .holdout import has_loose_rows, split
+from .holdout import has_loose_rows, split, split_loader
 from .likelihoods import Likelihood
 from .network import Network, evaluating, first_output, sampling_mode
 from .preparation import Prepared, Scaling, held_out, prepare, usual_batch_size
@@ -38,7 +39,7 @@ from ngld_nb.target.priors import (
     VARIANCES,
     Prior,
     Weights,
-    default_variances,
+    first_variances,
     groups_of,
     starting_variance,
 )
@@ -195,7 +196,6 @@ class Problem:
     units: Units
     example: Batch  # for network
     small: bool
-    untrained: bool  # whether every weight starts at random, and is sampled
     validated: bool  # whether the user gave held-out rows
 
 
@@ -212,6 +212,16 @@ def sampled_weights(
     if not maker.trained:
         check_twins(network, scout, sampled, inputs)
     return network, sampled
+
+
+def with_validation(data: Data, source: Any, prepared: Prepared, network: Network) -> list[Data]:
+    """`data`, which came of `source`, in two if it can spare rows."""
+    if not isinstance(source, DataLoader):
+        return split(data) if has_loose_rows(source) else [data]
+    if data is not prepared.data:  # these are features, which are in memory
+        return split(data)
+    sets = split(data) if has_loose_rows(source) else [data]
+    return sets if len(sets) > 1 else split_loader(source, prepared, network)
 
 # %% ../../nbs/target/index.ipynb #d1fcfd24
 def assemble(
@@ -251,22 +261,22 @@ def assemble(
     one_start = chains > 1 and all((weights[name] == weights[name][0]).all() for name in sampled)
     rescaled = scale_x and (units.x_mean is not None or units.y_mean is not None)
     warn_of_repeats(repeated, one_start and not maker.trained, rescaled)
+    frozen = len(sampled) < len(list(network.model.parameters()))
+    untrained = not (maker.trained or repeated or frozen)
 
     with evaluating(network.model):
         groups = groups_of(network, sampled, example.inputs)
-        defaults = default_variances(network, groups, example.inputs)
+        defaults = first_variances(network, groups, example.inputs, untrained)
         short = shortcut(network, sampled + statistics, example.inputs)
         runner, sets = on_features(network, short, sets, most)
-    if hold_out and validation is None and has_loose_rows(data):
-        sets = split(sets[0])
+    if hold_out and validation is None:
+        sets = with_validation(sets[0], as_source(data, batch_size), prepared, network)
     variance = prepared.y_variance
     variance = None if variance is None else variance.to(network.like.device)
     noise_rate = None if variance is None else NOISE_RATE * variance
-    frozen = len(sampled) < len(list(network.model.parameters()))
-    untrained = not (maker.trained or repeated or frozen)
     may_stall = untrained and len(groups) > 1 and is_long_table(prepared.data)
     prior = Prior(groups, prior_std is None, noise_rate, may_stall)
-    target = Target(runner, likelihood, prior, sets[0], learners=live)
+    target = Target(runner, likelihood, prior, sets[0], learners=live, untrained=untrained)
     with evaluating(network.model):
         last = [] if maker.trained or one_start else last_layer(network, example.inputs)
         biases = [name for name in last if name in sampled and weights[name].ndim == 2]
@@ -279,6 +289,4 @@ def assemble(
         target.together = small and can_run_together(target, weights)
     target.validation = sets[1] if len(sets) > 1 else None
     validated = validation is not None
-    return Problem(
-        target, weights, network, prepared.reader, units, example, small, untrained, validated
-    )
+    return Problem(target, weights, network, prepared.reader, units, example, small, validated)

@@ -64,6 +64,7 @@ class Target:
     learners: list[nn.Module] = field(default_factory=list)  # they keep running statistics
     together: bool = False
     validation: Data | None = None  # held-out rows, for whatever chooses on them
+    untrained: bool = False  # whether every weight starts at random, and is sampled
 
     def misfit(self, weights: Weights, batch: Batch) -> Tensor:
         """Minus the log-likelihood of `batch` alone: `(chains,)`."""

@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['Weights', 'NOISE', 'VARIANCES', 'NOISE_RATE', 'GAIN', 'Group', 'groups_of', 'Prior', 'default_variances',
-           'starting_variance', 'learnt_variance']
+           'first_variances', 'starting_variance', 'learnt_variance']
 
 # %% ../../nbs/target/priors.ipynb #0341815b
 from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..preconditioners.layers import kronecker_layers
+from .added import Sums
 from .batches import Inputs
 from .heads import layers_called, names_in, watching
 from .network import Network
@@ -102,12 +104,27 @@ def default_variances(network: Network, groups: list[Group], inputs: Inputs) -> 
         network.output(inputs)
     return found
 
-# %% ../../nbs/target/priors.ipynb #44e2f26f
+# %% ../../nbs/target/priors.ipynb #7784e407
+def first_variances(
+    network: Network, groups: list[Group], inputs: Inputs, untrained: bool
+) -> list[float]:
+    """Of each group, before the size of its weights is looked at."""
+    firsts = [network.tensors[group.names[0]] for group in groups]
+    tables = [w for w, g in zip(firsts, groups, strict=True) if g.layer is None and w.ndim > 1]
+    sums = Sums(tables)
+    with sums if untrained and tables else nullcontext():
+        defaults = default_variances(network, groups, inputs)
+    found = []
+    for w, default in zip(firsts, defaults, strict=True):
+        small = default / 100 if w.ndim > 1 and not w.any() else default
+        found.append(max(small, sums.sizes.get(id(w), 0)))
+    return found
+
+
 def starting_variance(group: Group, default: float, weights: Weights) -> Tensor:
     """Of `group`, from the weights that the chains start at."""
-    first = weights[group.names[0]]
     mean_square = torch.cat([weights[name].flatten() for name in group.names]).square().mean()
-    return mean_square.clamp(min=default if first.ndim < 3 or first.any() else default / 100)
+    return mean_square.clamp(min=default)
 
 # %% ../../nbs/target/priors.ipynb #b0537795
 def learnt_variance(z: Tensor, S: Tensor, v: Tensor, start: Tensor, temperature: float) -> Tensor:

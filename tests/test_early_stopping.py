@@ -1,0 +1,175 @@
+"""The methods that train with Adam stop neither too late nor too soon, and say what they doubt."""
+
+import pytest
+import torch
+from test_fit_folders import stopped
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, Dataset
+
+from ngld_nb import fit
+from ngld_nb.methods import descent
+from ngld_nb.posterior.resuming import call_in
+from ngld_nb.target import assemble
+from ngld_nb.target.likelihoods import likelihood_of
+from ngld_nb.target.starts import Maker
+
+QUIET = {"method": "ensemble", "chains": 1, "progress": False}
+
+
+def mlp(inputs, outputs, activation=nn.ReLU):
+    hidden = nn.Linear(inputs, 32), activation(), nn.Linear(32, 32), activation()
+    return nn.Sequential(*hidden, nn.Linear(32, outputs))
+
+
+class Numbered(Dataset):
+    """Each target is its row's number, and each input has 1 to 4 positions."""
+
+    def __init__(self, noise=0.0):
+        self.noise = noise
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, row):
+        return torch.ones(1 + row // 50, 2) + self.noise * torch.randn(2), torch.tensor(float(row))
+
+
+class Pooled(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).sum(1)
+
+
+def padded(items):
+    inputs, targets = zip(*items, strict=True)
+    return pad_sequence(inputs, batch_first=True), torch.stack(targets)
+
+
+class Iterating(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+def target_of(loader):
+    maker, law = Maker(lambda: Pooled(2, 1), None, 0), likelihood_of("gaussian")
+    options = {"chains": 1, "batch_size": None, "standardise": False, "prior_std": 1.0}
+    return assemble(maker, loader, law, hold_out=True, **options).target
+
+
+def rows_in(batches):
+    return [int(row) for batch in batches for row in batch.y]
+
+
+BY_LENGTH = [list(range(start, start + 25)) for start in range(0, 200, 25)]
+LOADERS = {
+    "padded": lambda: DataLoader(Numbered(), 25, shuffle=True, collate_fn=padded),
+    "augmented": lambda: DataLoader(Numbered(0.1), 25, shuffle=True, collate_fn=padded),
+    "by length": lambda: DataLoader(Numbered(), batch_sampler=BY_LENGTH),
+    "own generator": lambda: DataLoader(
+        Numbered(), 25, shuffle=True, collate_fn=padded, generator=torch.Generator()
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The batches differ")
+@pytest.mark.parametrize("name", LOADERS)
+def test_no_epoch_trains_on_a_held_row(name):
+    target = target_of(LOADERS[name]())
+    held = rows_in(target.validation.everything())
+    assert len(held) == 30 and held == rows_in(target.validation.everything())
+    for seed in range(3):
+        assert sorted(held + rows_in(target.data.epoch(seed))) == list(range(200))
+
+
+def test_no_training_batch_is_cut_to_one_row():
+    data = target_of(DataLoader(Numbered(), 2, shuffle=True, collate_fn=padded)).data
+    assert {batch.rows for batch in data.epoch(1)} == {2}
+
+
+def test_a_loader_that_iterates_in_its_own_way_is_left_whole():
+    assert target_of(Iterating(Numbered(), 25, shuffle=True, collate_fn=padded)).validation is None
+
+
+def noisy_loader():
+    generator = torch.Generator().manual_seed(0)
+    x, noise = torch.randn(1300, 10, generator=generator), torch.randn(1300, generator=generator)
+    y = x[:, 0] + x[:, 1] + noise
+    loader = DataLoader(range(300), 64, shuffle=True, collate_fn=lambda rows: (x[rows], y[rows]))
+    return loader, x[300:], y[300:]
+
+
+def test_a_collate_function_does_not_let_the_network_memorise():
+    loader, x, y = noisy_loader()
+    post = fit(lambda: mlp(10, 1), loader, likelihood="gaussian", steps=1000, **QUIET)
+    assert post.predict(x).report(y)["nll"] < 1.8  # the truth's is 1.42
+
+
+@pytest.mark.filterwarnings("ignore:With .* optimised weights")
+def test_a_run_that_began_on_all_of_a_loaders_rows_goes_on_with_them(tmp_path, monkeypatch):
+    loader, x, _ = noisy_loader()
+
+    def run(folder):
+        options = {"likelihood": "gaussian", "steps": 200, "folder": folder}
+        return fit(lambda: mlp(10, 1), loader, **options, **QUIET)
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr("ngld_nb.target.holdout.rows_to_hold", lambda *_: set())
+        whole = run(None)
+        stopped(run, tmp_path / "all", 50, monkeypatch, descent.Descent)
+    assert run(tmp_path / "all").draws(x).equal(whole.draws(x))
+
+    stopped(run, tmp_path / "split", 50, monkeypatch, descent.Descent)
+    assert call_in(tmp_path / "split")["validation"] != call_in(tmp_path / "all")["validation"]
+    assert run(tmp_path / "split").draws(x).equal(run(None).draws(x))
+
+
+@pytest.mark.filterwarnings("ignore:This posterior predicts no better")
+def test_training_goes_on_across_a_plateau(monkeypatch):
+    x = torch.rand(1000, 1)
+    y = (50 * x).sin() + 0.1 * torch.randn(1000, 1)
+
+    def error():
+        options = {"likelihood": "gaussian", "steps": 2000} | QUIET
+        post = fit(lambda: mlp(1, 1, nn.Tanh), (x[:500], y[:500]), **options)
+        return post.predict(x[500:]).report(y[500:])["rmse"]
+
+    assert error() < 0.6
+    monkeypatch.setattr(descent, "PLATEAU", -float("inf"))
+    assert error() > 0.65  # a constant's is 0.71
+
+
+@pytest.mark.filterwarnings("ignore:This posterior predicts no better")
+def test_a_trained_model_with_nothing_to_gain_stops_early(monkeypatch):
+    steps, advance = [], descent.Descent.advance
+
+    def counted(method, state):
+        steps.append(state["step"])
+        return advance(method, state)
+
+    monkeypatch.setattr(descent.Descent, "advance", counted)
+    fit(nn.Linear(10, 2), (torch.randn(400, 10), torch.randint(2, (400,))), **QUIET)
+    assert max(steps) < 2000
+
+
+def test_few_rare_labels_are_named_as_the_cause_of_doubt():
+    x = torch.randn(400, 6)
+    y = (x[:, 0] > 2).long()
+    with pytest.warns(UserWarning, match="40 validation rows have too few of the rarer labels"):
+        fit(lambda: mlp(6, 2), (x, y), steps=300, **QUIET)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_trained_classifier_that_is_left_far_too_unsure_is_warned_of():
+    y = torch.arange(600) % 3
+    x = 4 * nn.functional.one_hot(y) + torch.randn(600, 3)
+
+    def fitted(size, **options):
+        model = nn.Linear(3, 3, bias=False)
+        model.weight.data = size * torch.eye(3)
+        options |= {"method": "laplace", "steps": 0, "progress": False}
+        return fit(model, (x[:300], y[:300]), **options)
+
+    with pytest.warns(UserWarning, match="right on (9.|100)% .* far too unsure"):
+        fitted(0.2)
+    assert fitted(0.2, validation=(x[300:], y[300:])).sharpness > 2
+    assert fitted(2.0).sharpness == fitted(0.2, calibrate=False).sharpness == 1
