@@ -65,9 +65,10 @@ SMALL = 2 / 4 / 100
         (lambda x, table: (table + (-1e9 * torch.eye(4))).softmax(1) @ x, False, 1),
         (lambda x, table: (table + torch.eye(4).to_sparse()) @ x, False, 0.25),
         (lambda x, table: x @ table + x, False, SMALL),
+        (lambda x, table: torch.vmap(lambda row: row + table)(x), False, SMALL),
         (lambda x, table: x + table, True, SMALL),
     ],
-    ids=["added", "in place", "joined", "masked", "sparse", "multiplied", "trained"],
+    ids=["added", "in place", "joined", "masked", "sparse", "multiplied", "in vmap", "trained"],
 )
 def test_the_variance_of_a_table(use, trained, variance):
     maker = Maker(Using(use) if trained else lambda: Using(use), None, 0)

@@ -5,7 +5,7 @@ import torch
 from test_fit_folders import stopped
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ngld_nb import fit
 from ngld_nb.methods import descent
@@ -73,21 +73,48 @@ LOADERS = {
 
 @pytest.mark.filterwarnings("ignore:The batches differ")
 @pytest.mark.parametrize("name", LOADERS)
-def test_no_epoch_trains_on_a_held_row(name):
+def test_no_epoch_trains_on_a_held_row_and_no_batch_is_cut(name):
     target = target_of(LOADERS[name]())
     held = rows_in(target.validation.everything())
-    assert len(held) == 30 and held == rows_in(target.validation.everything())
+    assert len(held) == 50 and held == rows_in(target.validation.everything())
+    assert {batch.rows for batch in target.validation.everything()} == {25}
     for seed in range(3):
         assert sorted(held + rows_in(target.data.epoch(seed))) == list(range(200))
+        assert {batch.rows for batch in target.data.epoch(seed)} == {25}
 
 
-def test_no_training_batch_is_cut_to_one_row():
-    data = target_of(DataLoader(Numbered(), 2, shuffle=True, collate_fn=padded)).data
-    assert {batch.rows for batch in data.epoch(1)} == {2}
+def test_dropped_rows_still_count():
+    target = target_of(DataLoader(Numbered(), 60, True, collate_fn=padded, drop_last=True))
+    held = set(rows_in(target.validation.everything()))
+    assert len(held) == 60 and target.data.weight * 60 == pytest.approx(140)
+    epochs = [list(target.data.epoch(seed)) for seed in range(20)]
+    assert all([batch.rows for batch in epoch] == [60, 60] for epoch in epochs)
+    assert set(rows_in(sum(epochs, []))) == set(range(200)) - held
 
 
-def test_a_loader_that_iterates_in_its_own_way_is_left_whole():
-    assert target_of(Iterating(Numbered(), 25, shuffle=True, collate_fn=padded)).validation is None
+class Stream(IterableDataset):
+    def __iter__(self):
+        return (Numbered()[row] for row in torch.randperm(200).tolist())
+
+
+class Grouping:
+    def __iter__(self):
+        return iter(torch.randperm(200).view(8, 25).tolist())
+
+
+@pytest.mark.parametrize(
+    "loader",
+    [
+        Iterating(Numbered(), 25, shuffle=True, collate_fn=padded),
+        DataLoader(Numbered(), batch_sampler=Grouping(), collate_fn=padded),
+        DataLoader(Stream(), 25, collate_fn=padded),
+        DataLoader(Numbered(), 100, shuffle=True, collate_fn=padded),
+        DataLoader(Numbered(), 199, shuffle=True, collate_fn=padded),
+    ],
+    ids=["its own iteration", "its own groups", "a stream", "large batches", "one row to spare"],
+)
+def test_other_loaders_are_left_whole(loader):
+    assert target_of(loader).validation is None
 
 
 def noisy_loader():
@@ -113,7 +140,7 @@ def test_a_run_that_began_on_all_of_a_loaders_rows_goes_on_with_them(tmp_path, m
         return fit(lambda: mlp(10, 1), loader, **options, **QUIET)
 
     with monkeypatch.context() as earlier:
-        earlier.setattr("ngld_nb.target.holdout.rows_to_hold", lambda *_: set())
+        earlier.setattr("ngld_nb.target.holdout.can_split", lambda _: False)
         whole = run(None)
         stopped(run, tmp_path / "all", 50, monkeypatch, descent.Descent)
     assert run(tmp_path / "all").draws(x).equal(whole.draws(x))
@@ -139,16 +166,18 @@ def test_training_goes_on_across_a_plateau(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:This posterior predicts no better")
-def test_a_trained_model_with_nothing_to_gain_stops_early(monkeypatch):
+@pytest.mark.parametrize(("trained", "least", "most"), [(True, 0, 1000), (False, 1000, 2000)])
+def test_with_nothing_to_learn_training_still_stops(trained, least, most, monkeypatch):
     steps, advance = [], descent.Descent.advance
 
     def counted(method, state):
-        steps.append(state["step"])
+        steps.append(state["step"] + method.stride)
         return advance(method, state)
 
     monkeypatch.setattr(descent.Descent, "advance", counted)
-    fit(nn.Linear(10, 2), (torch.randn(400, 10), torch.randint(2, (400,))), **QUIET)
-    assert max(steps) < 2000
+    model = nn.Linear(10, 2) if trained else lambda: mlp(10, 2)
+    fit(model, (torch.randn(400, 10), torch.randint(2, (400,))), **QUIET)
+    assert least <= max(steps) < most
 
 
 def test_few_rare_labels_are_named_as_the_cause_of_doubt():

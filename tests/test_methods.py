@@ -102,7 +102,7 @@ def test_rows_are_held_out_only_where_that_is_safe(monkeypatch):
     ]:
         quick(mlp, data, method="swag", steps=100, **options)
     split, whole = (170, 30), (200, None)
-    assert seen == [split, split, (200, 7), whole, whole, split, whole]
+    assert seen == [split, split, (200, 7), whole, whole, (150, 50), whole]
 
 
 def test_the_members_of_one_module_differ_and_fit_says_that_they_share_a_start():

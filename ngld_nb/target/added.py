@@ -7,6 +7,7 @@ __all__ = ['MOVES', 'SUMS', 'JOINS', 'Sums']
 
 # %% ../../nbs/target/added.ipynb #c2d9d94d
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -30,7 +31,8 @@ class Sums(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in SUMS | JOINS and args:
-            self._meet(args[0] if name in JOINS else args)
+            with suppress(RuntimeError):  # under vmap, a tensor has no value to read
+                self._meet(args[0] if name in JOINS else args)
         result = func(*args, **kwargs or {})
         if name in MOVES and args and args[0] in self._tables:
             self._tables[result] = self._tables[args[0]]

@@ -69,6 +69,8 @@ def checked_law(network: Network, likelihood: Likelihood, batch: Batch) -> Any:
 def usual_batch_size(data: Any, likelihood: Likelihood) -> int:
     """For `data`, as `fit` is given it."""
     most = likelihood.batch_size
+    if isinstance(data, DataLoader):  # it has its own, and may have no length
+        return most
     source = data.tensors if isinstance(data, TensorDataset) else data
     if isinstance(source, tuple | list) and len(source) > 1:
         floats = torch.is_tensor(source[0]) and source[0].is_floating_point()
