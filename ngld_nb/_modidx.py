@@ -1141,6 +1141,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'ngld_nb/posterior/outputs.py'),
                                            'ngld_nb.posterior.outputs.outputs_of': ( 'posterior/outputs.html#outputs_of',
                                                                                      'ngld_nb/posterior/outputs.py'),
+                                           'ngld_nb.posterior.outputs.padded': ( 'posterior/outputs.html#padded',
+                                                                                 'ngld_nb/posterior/outputs.py'),
                                            'ngld_nb.posterior.outputs.plain_law': ( 'posterior/outputs.html#plain_law',
                                                                                     'ngld_nb/posterior/outputs.py'),
                                            'ngld_nb.posterior.outputs.quickest': ( 'posterior/outputs.html#quickest',

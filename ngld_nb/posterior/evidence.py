@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.utils.data import DataLoader, Dataset
 
-from .outputs import by_chain, joined, logits_of, noises_of
+from .outputs import by_chain, joined, logits_of, noises_of, padded
 from .samples import Samples
 from .skill import held_out_score, is_clear
 from ngld_nb.target.batches import (
@@ -94,7 +94,10 @@ def targets_in(x: Any, y: Any, reader: Reader) -> Any:
     parts = [part for _, _, part in with_targets(x, None, 1024, reader)]
     if not parts or any(part is None for part in parts):
         return None
-    return parts[0] if len(parts) == 1 else joined([as_tensor("y", part) for part in parts])
+    if len(parts) == 1:
+        return parts[0]
+    tensors = [as_tensor("y", part) for part in parts]
+    return joined(padded(tensors, IGNORED) if tensors[0].dtype == torch.long else tensors)
 
 
 def constant_score(likelihood: Likelihood, outputs: list[Tensor], targets: list[Tensor]) -> Tensor:
