@@ -140,6 +140,19 @@ def test_the_post_hoc_reading_takes_the_runs_that_trained():
     assert found["Table 2: every method trains. [MNIST, LeNet-4]"] == "contradicted"
 
 
+def test_the_evidence_says_whose_uncertainty_is_assumed():
+    records = world(*WORLDS[0], seeds=3, models=["lenet5"])
+    fewer = [r for r in records if r["config"]["method"] != "sgld" or not r["config"]["seed"]]
+    for found, words in [
+        (records, ". 3 seeds."),
+        (fewer, ". 1 to 3 seeds; the uncertainty is assumed for SGLD."),
+        (records[::3], ". One seed, so the uncertainty is assumed."),
+    ]:
+        table = claims_table(group(found)).set_index("claim")
+        claim = "Abstract, Figure 1: EKSGLD is the most accurate. [CIFAR-10, LeNet-5]"
+        assert table.evidence[claim].endswith(words)
+
+
 def test_one_seeds_swings_leave_a_close_lead_open():
     claim = "Abstract, Figure 1: EKSGLD is the most accurate. [CIFAR-10, LeNet-5]"
     records = world(*WORLDS[0], seeds=1, models=["lenet5"])

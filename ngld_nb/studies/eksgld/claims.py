@@ -369,11 +369,18 @@ OUT_OF_DISTRIBUTION = [
 RULES = [*ABSTRACT, *TABLE_2, *LEARNING, *CONFIDENCE, *ROTATION, *OUT_OF_DISTRIBUTION]
 
 
+def _scale(s: Setting) -> str:
+    seeds = {len(s.runs(method)) for method in METHODS} - {0}
+    if seeds == {1}:
+        return "One seed, so the uncertainty is assumed"
+    words = f"{min(seeds)} to {max(seeds)} seeds" if len(seeds) > 1 else f"{min(seeds)} seeds"
+    lone = [name(method) for method in METHODS if len(s.runs(method)) == 1]
+    return f"{words}; the uncertainty is assumed for {', '.join(lone)}" if lone else words
+
+
 def _tested(rule: Rule, s: Setting) -> Finding:
     holds, evidence = rule.test(s)
-    seeds = min(len(s.runs(method)) for method in METHODS if s.runs(method))
-    scale = f"{seeds} seeds" if seeds > 1 else "One seed, so the uncertainty is assumed"
-    sentences = [evidence[0].upper() + evidence[1:], scale, *_failures(s)]
+    sentences = [evidence[0].upper() + evidence[1:], _scale(s), *_failures(s)]
     return Finding(holds, ". ".join(sentences) + ".")
 
 
