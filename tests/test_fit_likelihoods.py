@@ -38,8 +38,10 @@ def test_a_label_for_each_token_in_batches_of_any_length():
     tokens, labels = padded(sentences[:2])  # as many tokens as classes
     assert post.predict(tokens).probs.shape == (2, 3, 3)
     assert post.predict(tokens).report(labels)["accuracy"] == 1
+    ragged = DataLoader(sentences, 4, collate_fn=padded)
+    assert post.predict(ragged).report(padded(sentences)[1])["accuracy"] == 1
     with pytest.raises(ValueError, match="Pad all inputs"):
-        post.predict(DataLoader(sentences, 4, collate_fn=padded))
+        post.draws(ragged)
 
 
 def test_ignored_labels_count_for_nothing():
