@@ -194,6 +194,7 @@ website:
               - target/probes.ipynb
               - target/starts.ipynb
               - target/constants.ipynb
+              - target/baseline.ipynb
               - target/holdout.ipynb
               - target/joining.ipynb
               - target/layout.ipynb
@@ -236,6 +237,7 @@ website:
               - posterior/tangent.ipynb
               - posterior/predictor.ipynb
               - posterior/outputs.ipynb
+              - posterior/sizes.ipynb
               - posterior/evidence.ipynb
               - posterior/scores.ipynb
           - section: Estimators

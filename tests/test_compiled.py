@@ -62,8 +62,12 @@ def targets_for(likelihood, rows, targets):
         labels = torch.randint(targets + 1, [rows]).float()
         labels[1::5] = IGNORED
         return labels, targets + 1
-    if likelihood in ("bernoulli", "poisson"):
-        return torch.randint(2 if likelihood == "bernoulli" else 6, [rows, targets]) * 1.0, targets
+    if likelihood == "bernoulli":
+        labels = torch.randint(2, [rows * targets]).float()
+        labels[1::5] = IGNORED
+        return labels.reshape(rows, targets), targets
+    if likelihood == "poisson":
+        return torch.randint(6, [rows, targets]) * 1.0, targets
     return torch.randn(rows, targets), targets * (1 + (likelihood in ("heteroscedastic", "robust")))
 
 

@@ -202,3 +202,14 @@ def test_a_trained_classifier_that_is_left_far_too_unsure_is_warned_of():
         fitted(0.2)
     assert fitted(0.2, validation=(x[300:], y[300:])).sharpness > 2
     assert fitted(2.0).sharpness == fitted(0.2, calibrate=False).sharpness == 1
+
+
+@pytest.mark.filterwarnings("ignore:This posterior predicts no better")
+def test_one_targets_outlier_does_not_widen_the_others():
+    x = torch.randn(400, 3)
+    y = x + 0.1 * torch.randn(400, 3)
+    y[-1, 2] = 30
+    options = {"likelihood": "gaussian", "steps": 600, "validation": (x[300:], y[300:])}
+    post = fit(lambda: nn.Linear(3, 3), (x[:300], y[:300]), **options, **QUIET)
+    first, second, third = post.predict(x).std.mean(0).tolist()
+    assert [first, second] == pytest.approx([0.1, 0.1], abs=0.03) and third > 2

@@ -52,6 +52,50 @@ def test_ignored_labels_count_for_nothing():
     torch.testing.assert_close(ignored.draws(X), dropped.draws(X), rtol=0, atol=1e-3)
 
 
+@pytest.mark.parametrize("method", ["map", "laplace"])
+def test_a_missing_label_leaves_the_rest_of_its_row(method):
+    y = torch.bernoulli((2 * X[:, :2]).sigmoid())
+    y[100:, 1] = -100
+    options = {"likelihood": "bernoulli", "prior": 1.0, "steps": 1000, "standardise": False}
+    options |= {"method": method, "chains": 1, "samples": 2000}
+    both = quick(lambda: nn.Linear(4, 2), (X, y), **options).draws(X)[0]
+    for column, rows in [(0, 200), (1, 100)]:
+        alone = quick(lambda: nn.Linear(4, 1), (X[:rows], y[:rows, column]), **options).draws(X)[0]
+        assert (both[..., column].mean(0) - alone[..., 0].mean(0)).abs().max() < 0.15
+
+
+def test_a_mask_of_255_is_refused_with_a_cure():
+    with pytest.raises(ValueError, match=r"has 255.*pass y > 0"):
+        quick(lambda: nn.Linear(4, 1), (X, 255 * Y), likelihood="bernoulli")
+
+
+class Censored(distributions.Distribution):
+    """Of a waiting time and whether it ended. It states no support, and cannot draw."""
+
+    def __init__(self, output):
+        self.log_rate = output[:, 0]
+        super().__init__(self.log_rate.shape, torch.Size([2]), validate_args=False)
+
+    def log_prob(self, y):
+        return y[:, 1] * self.log_rate - y[:, 0] * self.log_rate.exp()
+
+
+class Drawing(Censored):
+    def sample(self, shape=()):
+        times = distributions.Exponential(self.log_rate.exp()).sample(shape)
+        return torch.stack([times, torch.ones_like(times)], -1)
+
+
+def test_a_distribution_of_ones_own_needs_to_draw_but_not_to_state_its_support():
+    times = distributions.Exponential(X[:, 0].exp()).sample()
+    y = torch.stack([times.clamp(max=1), times < 1], 1)
+    post = quick(lambda: nn.Linear(4, 1), (X, y), likelihood=Drawing)
+    assert (post.draws(X).mean((0, 1)) - X[:, :1]).abs().mean() < 0.2
+    assert post.diagnose(X, y=y).gain > 0.1 and post.predict(X[:3]).interval()[0].shape == (3, 2)
+    with pytest.raises(ValueError, match="Censored needs a sample method"):
+        quick(lambda: nn.Linear(4, 1), (X, y), likelihood=Censored)
+
+
 def test_a_sequence_as_long_as_its_classes_is_refused_with_a_cure():
     tokens = torch.randint(3, (50, 3))
     with pytest.raises(ValueError, match=r"Categorical\(logits=f\)"):

@@ -3,6 +3,7 @@
 import pandas as pd
 import pytest
 import torch
+from test_fit_folders import stopped
 from test_fit_inputs import Custom, X, Y, accuracy, mlp, quick, two_inputs
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -64,6 +65,53 @@ def test_y_is_scaled_for_a_new_head_and_not_for_a_trained_one():
 
     post = quick(trained, (X, y), **options)
     torch.testing.assert_close(post.model(X)[:, 0], post.predict(X).samples[-1])
+
+
+def forecaster():
+    """It predicts the change since the last input."""
+    return Custom(lambda m, x: m.line((x - x[:, -1:])[..., 0]) + x[:, -1], line=nn.Linear(4, 1))
+
+
+def wave(steps):
+    """Its last value is a worse guess of the next than its mean is."""
+    return (1.3 * torch.arange(steps)).sin() + 0.1 * torch.randn(steps)
+
+
+def windows(series):
+    """Four steps of one channel, and the next."""
+    rows = series.unfold(0, 5, 1)
+    return rows[:, :4, None], rows[:, 4]
+
+
+@pytest.mark.parametrize("drift", [0, 0.5])
+def test_a_model_that_adds_its_input_to_its_output_gets_y_as_it_is(drift):
+    x, y = windows(100 + drift * torch.arange(200) + wave(200))
+    post = quick(forecaster, (x, y), likelihood="gaussian")
+    assert post.predict(x).report(y)["rmse"] < 0.25
+
+
+def test_a_plain_model_on_sequences_still_gets_y_scaled():
+    x, y = X[..., None], 0.5 + 0.01 * (X[:, 0] + 0.1 * torch.randn(200))
+    post = quick(
+        lambda: nn.Sequential(nn.Flatten(), nn.Linear(4, 1)), (x, y), likelihood="gaussian"
+    )
+    assert post.model(x).std().item() == pytest.approx(1, abs=0.1)
+
+
+def test_a_run_that_began_with_y_scaled_goes_on_so(tmp_path, monkeypatch):
+    x, y = windows(0.5 + wave(100))
+
+    def run(folder, y=y):
+        return quick(forecaster, (x, y), likelihood="gaussian", steps=200, folder=folder)
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr("ngld_nb.target.preparation.carries_inputs", lambda *_: False)
+        whole = run(None)
+        stopped(run, tmp_path, 20, monkeypatch)
+    with pytest.raises(ValueError, match="other data"):
+        run(tmp_path, y + 1)
+    assert run(tmp_path).draws(x).equal(whole.draws(x))
+    assert not run(None).draws(x).equal(whole.draws(x))
 
 
 def test_one_wild_target_does_not_widen_a_students_intervals():

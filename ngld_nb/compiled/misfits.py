@@ -95,6 +95,7 @@ def count_misfit(kind: int, rows: int, f: Array, y: Array, counts: Array, delta:
     for at in range(0, rows, WIDE):
         z, target, count = load_wide(f, at), load_wide(y, at), load_wide(counts, at)
         if kind == BERNOULLI:
+            count = gate(target + 1.0, count)  # an ignored label is negative
             mean = sigmoid(z)
             cost = gate(z, z) - target * z + log(1.0 + exp(-at_least(z, -z)))
         else:

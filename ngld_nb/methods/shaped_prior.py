@@ -21,7 +21,7 @@ from ..target.data import epochs_in_memory, survey
 from ..target.energy import Target
 from ..target.heads import watching, wild
 from ..target.joining import in_one_batch
-from ..target.likelihoods import Likelihood
+from ..target.likelihoods import IGNORED, Likelihood
 from ..target.network import Network
 from ..target.priors import Group, Weights
 
@@ -40,6 +40,9 @@ def target_columns(likelihood: Likelihood, y: Tensor) -> Tensor:
     columns = y.cpu().reshape(len(y), -1)[:, :MOST_COLUMNS]
     if likelihood.takes_logits and likelihood.axis is not None:
         columns = (columns[..., None] == columns.unique()[:MOST_COLUMNS]).flatten(1)
+    elif likelihood.takes_logits:  # an ignored label counts as its column's mean
+        known = columns != IGNORED
+        columns = columns.where(known, (columns * known).sum(0) / known.sum(0).clamp(min=1))
     columns = columns[:, :MOST_COLUMNS].double()
     return torch.from_numpy(orth((columns - columns.mean(0)).numpy()))
 

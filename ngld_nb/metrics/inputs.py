@@ -45,10 +45,11 @@ def as_floats(name: str, values: Any) -> Floats:
 def as_probs(probs: Values) -> Floats:
     """`(rows, classes)` probabilities, checked."""
     q = as_floats("probs", probs)
-    if q.ndim == 3:
+    if q.ndim >= 3:
         raise ValueError(
             f"probs must be (rows, classes), got {q.shape}. For an ensemble, average the "
-            "members' probabilities first; for batches, concatenate them."
+            "members' probabilities first; for batches, concatenate them. For pixels or tokens, "
+            "move the classes last, and pass probs[labels >= 0] and labels[labels >= 0]."
         )
     if q.ndim != 2 or q.shape[1] < 2:
         raise ValueError(
@@ -67,7 +68,8 @@ def as_probs(probs: Values) -> Floats:
     if abs(sums[worst] - 1) > 0.01:
         raise ValueError(
             f"Each row of probs must sum to 1, but row {worst} sums to {sums[worst]:.4g}. "
-            "Apply softmax over the classes."
+            "Apply softmax over the classes. If a row can have several labels, score each by "
+            "itself, as the two columns 1 - p and p."
         )
     return q.clip(0, 1) if low < 0 or high > 1 else q
 

@@ -15,7 +15,7 @@ from .outputs import by_chain, noises_of
 from .samples import Samples
 from ..target.batches import by_name
 from ..target.energy import law_of, log_likelihood
-from ..target.likelihoods import Likelihood, shape_of
+from ..target.likelihoods import Likelihood, drawn_from, shape_of
 from ..target.loaders import seeded
 
 # %% ../../nbs/posterior/arviz.ipynb #43f1cbd6
@@ -23,10 +23,11 @@ def groups_of(
     outputs: Tensor, y: Any, likelihood: Likelihood, samples: Samples
 ) -> dict[str, dict[str, Tensor]]:
     """From the `outputs` `(samples, rows, ...)`. All but the targets are `(samples, ...)`."""
-    noise = noises_of(samples, likelihood.centre(outputs[0])[0].numel())
+    noise = noises_of(samples, likelihood, outputs[0])
     noise = None if noise is None else noise.to(outputs)
     with seeded(0):
-        drawn = law_of(likelihood, outputs, noise).sample().unflatten(0, outputs.shape[:2])
+        drawn = drawn_from(law_of(likelihood, outputs, noise))
+    drawn = torch.unflatten(drawn, 0, outputs.shape[:2])
     groups = {"posterior": {"output": outputs}, "posterior_predictive": {"y": drawn}}
     if noise is not None:
         groups["posterior"]["noise_std"] = noise

@@ -40,6 +40,7 @@ from ngld_nb.posterior.resuming import (
     earlier_run,
     owning,
     resumed_state,
+    units_in,
 )
 from .samples import PathLike, Samples
 from .storage import Run, Sample
@@ -113,6 +114,8 @@ def fit(
         batch_size: The most rows in a step: 64 to 256, 2,048 for a regression, or a DataLoader's
             own. Without it, a sampler takes a small table all at once, even from a DataLoader.
         standardise: Whether to centre and scale the columns of a lone table, and regression's y.
+            Without it a new model's y is still scaled, unless `prior` is given or the output is
+            bounded. A model that adds unscaled inputs to its output gets y as it is.
         folder: Keep the samples there, and not in memory. The same call resumes a stopped run.
         progress: Whether to show a progress bar.
         seed: The same seed gives the same samples. The global generators are left as they were.
@@ -155,6 +158,7 @@ def fit(
             prior_std=call["prior"],
             validation=validation,
             hold_out=stops_early and not began_on_all_rows(folder),
+            begun=units_in(folder),
         )
         context.enter_context(owning(folder))
         if not explorer.trains:  # small batches and dropout are part of those methods

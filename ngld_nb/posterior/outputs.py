@@ -20,6 +20,7 @@ from torch.distributions import Bernoulli, Categorical, Distribution, Independen
 from .classes import ClassPrediction, LabelPrediction, mixed
 from .predictions import GaussianPrediction, NumberPrediction
 from .samples import Samples
+from .sizes import resized_noise, resized_row, resized_scale
 from .tangent import output_of
 from ..target.batches import Inputs
 from ..target.heads import Shortcut, shortcut
@@ -50,13 +51,15 @@ def outputs_of(
     """Each sample's output for one batch. The frozen tensors must be in place."""
     if short is not None:
         network, inputs = short.network, short.features(inputs)
-    mean, std = samples.header.units.y_mean, samples.header.units.y_std
+    units, scales = samples.header.units, None
     for sample in samples:
         output = with_rows(output_of(network, sample, inputs), rows).cpu()
         if not output.isfinite().all():
             raise ValueError("The model's output is NaN or infinite. Has the chain diverged?")
-        if mean is not None and std is not None:
-            output = likelihood.in_units(output.to(std), mean.flatten(), std.flatten())
+        if units.y_mean is not None and units.y_std is not None:
+            row, shape = units.y_shape, likelihood.centre(output).shape[1:]
+            scales = scales or [resized_scale(s, row, shape) for s in (units.y_mean, units.y_std)]
+            output = likelihood.in_units(output.to(units.y_std), *scales)
         yield output
 
 # %% ../../nbs/posterior/outputs.ipynb #37754880
@@ -81,16 +84,19 @@ def joined(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     return torch.cat(list(parts), axis)
 
 
-def noises_of(samples: Samples, outputs: int) -> Tensor | None:
-    """Each sample's noise in the units of the data, `(samples, k)`, if they have any."""
+def noises_of(samples: Samples, likelihood: Likelihood, output: Tensor) -> Tensor | None:
+    """Each sample's noise for the like of `output`, in the data's units: `(samples, k)`, if any."""
     noises = [sample["noise_std"] for sample in samples if sample["noise_std"] is not None]
     if not noises:
         return None
+    units, shape = samples.header.units, likelihood.centre(output).shape[1:]
+    outputs = math.prod(units.y_shape or shape)
     if any(len(noise) not in (1, outputs) for noise in noises):
         raise ValueError(f"noise_std must be one number, or one for each of {outputs} outputs.")
-    std = samples.header.units.y_std
     stacked = torch.stack(torch.broadcast_tensors(*noises))
-    return stacked if std is None else stacked * std.flatten()
+    if units.y_std is not None:
+        stacked = stacked * units.y_std.flatten()
+    return resized_noise(stacked, units.y_shape, shape)
 
 # %% ../../nbs/posterior/outputs.ipynb #734c7fce
 Prediction = ClassPrediction | NumberPrediction
@@ -140,16 +146,19 @@ def classes_from(
 # %% ../../nbs/posterior/outputs.ipynb #efffe165
 def rows_like(values: Tensor, row: list[int] | None) -> torch.Size:
     """The shape of `values` `(rows, ...)`, with its rows in the shape `row` if they fit that."""
-    fits = row is not None and torch.Size(row).numel() == values[0].numel()
-    return torch.Size([len(values), *(row or ())]) if fits else values.shape
+    if row is None:
+        return values.shape
+    row = resized_row(row, values.shape[1:])
+    return torch.Size([len(values), *row]) if math.prod(row) == values[0].numel() else values.shape
 
 
 def numbers_from(outputs: Tensor, likelihood: Likelihood, samples: Samples) -> NumberPrediction:
     """From all the `outputs`: `(samples, rows, ...)`."""
     row, columns = samples.header.units.y_shape, samples.header.reader.columns.get("y")
-    noise = noises_of(samples, likelihood.centre(outputs[0])[0].numel())
+    noise = noises_of(samples, likelihood, outputs[0])
     noise = None if noise is None else noise.to(outputs)
     if type(likelihood) is not Gaussian or noise is None:
+        row = row and resized_row(row, likelihood.centre(outputs[0]).shape[1:])
         return NumberPrediction(likelihood, outputs, noise, row, columns)
     means = outputs.reshape(len(outputs), *rows_like(outputs[0], row))
     noise_std = per_output(noise, means[0]).expand(len(noise), *means.shape[2:])

@@ -20,7 +20,7 @@ from ..checks import real
 from .classes import ClassPrediction  # noqa: F401
 from ..target.batches import by_name
 from ..target.energy import law_of, log_likelihood
-from ..target.likelihoods import Likelihood, Own, same_entries, shape_of
+from ..target.likelihoods import Likelihood, Own, drawn_from, same_entries, shape_of
 from ..target.likelihoods.gaussian import Gaussian
 from ..target.loaders import seeded
 
@@ -63,7 +63,7 @@ DRAWS = 20_000
 def draws_of(law: Distribution, samples: int) -> Tensor:
     """From `law`, which holds the rows of all `samples`: `(draws, samples, rows, ...)`."""
     with seeded(0):
-        return torch.unflatten(law.sample([-(-DRAWS // samples)]), 1, (samples, -1))
+        return torch.unflatten(drawn_from(law, -(-DRAWS // samples)), 1, (samples, -1))
 
 
 def moments(law: Distribution, samples: int) -> Tensor:

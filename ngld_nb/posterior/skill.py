@@ -15,8 +15,8 @@ from torch import Tensor
 
 from .storage import Sample
 from .tangent import output_of
+from ..target.baseline import constant_score
 from ..target.batches import Batch
-from ..target.constants import best_constant
 from ..target.data import Data
 from ..target.energy import Target, log_likelihood
 from ..target.likelihoods import IGNORED
@@ -62,7 +62,9 @@ def gains(
     """Each row's score, less the best constant's."""
     each, outputs, targets = log_likelihoods(target, samples, batches)
     score = held_out_score(each) if held_out else left_out_score(each, target.temperature)
-    return score - best_constant(target, outputs, targets)[1]
+    noise = samples[-1]["noise_std"]
+    noise = None if noise is None else noise[None]
+    return score - constant_score(target.likelihood, outputs, targets, noise)
 
 
 def is_clear(gain: Tensor) -> bool:

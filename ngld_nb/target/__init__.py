@@ -236,8 +236,12 @@ def assemble(
     prior_std: float | None = None,
     validation: Any = None,
     hold_out: bool = False,
+    begun: Units | None = None,
 ) -> Problem:
-    """The arguments are `fit`'s, checked. `hold_out` takes validation rows if there are none."""
+    """The arguments are `fit`'s, checked.
+
+    `hold_out` takes validation rows if there are none. `begun` has the units of a resumed run.
+    """
     most = batch_size or likelihood.batch_size
     batch_size = batch_size or usual_batch_size(data, likelihood)
     scout = maker(1)
@@ -246,7 +250,7 @@ def assemble(
     repeated = [] if maker.trained else repeated_matrices(scout, maker(0))
     scale_x = standardise and not maker.trained
     fresh = not maker.trained and prior_std is None
-    scaling = Scaling(scale_x, likelihood.has_units and (scale_x or fresh))
+    scaling = Scaling(scale_x, likelihood.has_units and (scale_x or fresh), begun)
     with evaluating(scout.model):
         prepared = prepare(data, scout, likelihood, batch_size, scaling, maker.seed)
         sets = [prepared.data]

@@ -13,13 +13,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Categorical
 
 from ..preconditioners.layers import by_position, patches
 from .batches import Batch
 from .energy import Target, law_of, noise_of
 from .heads import watching
-from .likelihoods import IGNORED, log_density, shape_of, unchecked
+from ngld_nb.target.likelihoods import (
+    IGNORED,
+    drawn_from,
+    has_labels,
+    log_density,
+    shape_of,
+    unchecked,
+)
 from .priors import NOISE, Group, Weights
 
 # %% ../../nbs/target/curvature.ipynb #605e0b4f
@@ -59,8 +65,8 @@ def output_slopes(target: Target, weights: Weights, outputs: Tensor, y: Tensor) 
     with unchecked():
         law = law_of(target.likelihood, outputs, noise_of(weights))
         y = y.reshape(shape_of(law))
-        drawn = [law.sample().to(y) for _ in range(DRAWS)]
-        if isinstance(law, Categorical):
+        drawn = [drawn_from(law).to(y) for _ in range(DRAWS)]
+        if has_labels(law):
             drawn = [labels.where(y != IGNORED, y) for labels in drawn]
         totals = [log_density(law, targets).sum() for targets in (y, *drawn)]
     return [torch.autograd.grad(total, outputs, retain_graph=True)[0] for total in totals]

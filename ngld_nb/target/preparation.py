@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['is_table', 'first_units', 'checked_law', 'usual_batch_size', 'Scaling', 'Prepared', 'settle_x', 'in_units',
-           'scaling_for', 'warn_of_large_inputs', 'prepare', 'held_out']
+           'carries_inputs', 'scaling_for', 'warn_of_large_inputs', 'settle_y', 'prepare', 'held_out']
 
 # %% ../../nbs/target/preparation.ipynb #59e512bf
 import math
@@ -15,12 +15,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Categorical
 from torch.utils.data import DataLoader, TensorDataset
 
 from .batches import Batch, Reader, is_sparse, take
 from .data import Data, allow_for_loader, as_source, epochs_of, reader_of, survey
-from .likelihoods import IGNORED, Likelihood, shape_of, unchecked
+from .heads import names_in
+from .likelihoods import IGNORED, Likelihood, has_labels, shape_of, unchecked
 from .network import Network, first_output, with_rows
 from ngld_nb.target.probes import (
     code_columns,
@@ -29,7 +29,7 @@ from ngld_nb.target.probes import (
     numeric_columns,
     output_range,
 )
-from .units import Moments, Units, robust, shared_axes
+from .units import Moments, Units, robust_pooled, shared_axes
 
 # %% ../../nbs/target/preparation.ipynb #a6892ee0
 def is_table(batch: Batch) -> bool:
@@ -88,6 +88,7 @@ class Scaling:
 
     x: bool
     y: bool
+    begun: Units | None = None  # of a run that is resumed, and keeps its scales of y
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,18 @@ def in_units(raw: Data, units: Units, network: Network) -> Data:
         smallest=units.batch(raw.smallest, network),
     )
 
-# %% ../../nbs/target/preparation.ipynb #eb6d4fa0
+# %% ../../nbs/target/preparation.ipynb #9141a81c
+def carries_inputs(network: Network, likelihood: Likelihood, batch: Batch) -> bool:
+    """Whether the model gives outputs in the targets' own units, even without its weights."""
+    weights = [weight for weight in network.model.parameters() if (weight != 1).any()]
+    zeros = {name: torch.zeros_like(network.tensors[name]) for name in names_in(network, weights)}
+    carried = likelihood.centre(with_rows(network(zeros, batch.inputs), batch.rows))
+    carried, y = (part.cpu().double().reshape(batch.rows, -1) for part in (carried, batch.y))
+    variance = y.var(0, correction=0).mean()
+    near = (carried - y).square().mean() < 4 * variance
+    return bool(near and carried.square().mean() > variance / 100)
+
+
 def scaling_for(
     network: Network, likelihood: Likelihood, batch: Batch, scaling: Scaling
 ) -> Scaling:
@@ -140,7 +152,7 @@ def scaling_for(
             "which takes it beyond that. Pass standardise=False, or leave the output unbounded.",
             stacklevel=2,
         )
-    return Scaling(scaling.x, y=scaling.x)
+    return replace(scaling, y=scaling.x)
 
 
 def warn_of_large_inputs(network: Network, batch: Batch) -> None:
@@ -153,6 +165,15 @@ def warn_of_large_inputs(network: Network, batch: Batch) -> None:
         )
 
 
+def settle_y(units: Units, mean: Tensor, std: Tensor, scaling: Scaling) -> None:
+    """Put into `units` the scales of the targets, if they are to have any."""
+    begun = scaling.begun
+    if begun is not None and begun.y_mean is not None and begun.y_mean.shape == mean.shape:
+        units.y_mean, units.y_std = begun.y_mean, begun.y_std
+    elif scaling.y:
+        units.y_mean, units.y_std = mean, std
+
+# %% ../../nbs/target/preparation.ipynb #cf95f707
 def prepare(
     data: Any,
     network: Network,
@@ -173,6 +194,9 @@ def prepare(
     units, scalable = first_units(network, first)
     ready = units.batch(first, network)
     law = checked_law(network, likelihood, ready)
+    scales_x = scaling.x and scalable is not None
+    if scaling.y and not scales_x and carries_inputs(network, likelihood, ready):
+        scaling = replace(scaling, y=False)
     scaling = scaling_for(network, likelihood, ready, scaling)
     numbers = likelihood.has_units or likelihood.noisy
     moments = Moments(table=scalable is not None, targets=numbers)
@@ -182,7 +206,7 @@ def prepare(
         moments.visit(batch)
 
     raw = survey(epoch, seed, visit)
-    if isinstance(law, Categorical) and all((b.y == IGNORED).all() for b in raw.examples):
+    if has_labels(law) and all((b.y == IGNORED).all() for b in raw.examples):
         raise ValueError(f"Every label is {IGNORED}, so there is nothing to learn from.")
     if isinstance(source, DataLoader):
         allow_for_loader(raw, source)
@@ -192,15 +216,16 @@ def prepare(
         units.y_shape = list(max(moments.shapes))
     variance = None
     if numbers:
-        mean, std = moments.y(shared_axes(network, ready))
+        shared = shared_axes(network, ready)
+        mean, std = moments.y(shared)
         if likelihood.outliers:
-            mean, std = robust([batch.y for batch in raw.examples], std)
-        if scaling.y:
-            own = first.y.dtype if first.y.is_floating_point() else torch.float64
-            dtype = torch.promote_types(own, ready.y.dtype)  # that of the predictions
-            units.y_mean, units.y_std = mean.to(dtype), std.to(dtype)
+            mean, std = robust_pooled([batch.y for batch in raw.examples], std, shared)
+        own = first.y.dtype if first.y.is_floating_point() else torch.float64
+        dtype = torch.promote_types(own, ready.y.dtype)  # that of the predictions
+        settle_y(units, mean.to(dtype), std.to(dtype), scaling)
         if likelihood.noisy:
-            variance = (torch.ones_like(std) if scaling.y else std.square()).to(ready.y.dtype)
+            variance = std.square() if units.y_std is None else torch.ones_like(std)
+            variance = variance.to(ready.y.dtype)
     probe = units.batch(first, network)
     if scaling.x and scalable is None:
         warn_of_large_inputs(network, probe)

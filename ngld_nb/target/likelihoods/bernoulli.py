@@ -8,7 +8,7 @@ __all__ = ['Bernoulli']
 # %% ../../../nbs/target/likelihoods/bernoulli.ipynb #1b84cb37
 from torch import Tensor, distributions
 
-from . import Likelihood
+from . import IGNORED, Likelihood
 
 # %% ../../../nbs/target/likelihoods/bernoulli.ipynb #4a263454
 class Bernoulli(Likelihood):
@@ -22,5 +22,10 @@ class Bernoulli(Likelihood):
         return distributions.Bernoulli(logits=output)
 
     def check(self, law: distributions.Distribution, y: Tensor) -> None:
-        if ((y != 0) & (y != 1)).any():
-            raise ValueError('y must be 0 or 1. For class indices, pass likelihood="categorical".')
+        wrong = y[(y != 0) & (y != 1) & (y != IGNORED)]
+        if len(wrong):
+            raise ValueError(
+                f"y must be 0 or 1, or {IGNORED} where a label is missing, and has {wrong[0]:g}. "
+                "For masks of 0 and 255, or labels of -1 and 1, pass y > 0. For class indices, "
+                'pass likelihood="categorical" and a logit for each class.'
+            )

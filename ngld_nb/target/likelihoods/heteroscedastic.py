@@ -25,6 +25,9 @@ class Heteroscedastic(Likelihood):
         mean, log_std = output.chunk(2, self.axis or -1)
         return distributions.Normal(mean, log_std.exp())
 
+    def centre(self, output: Tensor) -> Tensor:
+        return output.chunk(2, self.axis or -1)[0]
+
     def meet(self, output: Tensor, y: Tensor | None) -> None:
         self.axis = self.axis or extra_axis(output, y)
         if self.axis is None or output.ndim < 2 or output.shape[self.axis] % 2:

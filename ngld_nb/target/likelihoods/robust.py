@@ -34,9 +34,6 @@ class Robust(Heteroscedastic):
         factor = (r / (1 + (r / RANGE).square()).sqrt()).exp()
         return distributions.StudentT(FREEDOM, mean, noise * factor)
 
-    def centre(self, output: Tensor) -> Tensor:
-        return output.chunk(2, self.axis or -1)[0]
-
     def cdf(self, law: Any, y: Tensor) -> Tensor:
         t: Tensor = (y - law.loc) / law.scale
         c = FREEDOM / (FREEDOM + t.square())

@@ -1,0 +1,61 @@
+"""A model has learnt something only if it beats every way to ignore its inputs."""
+
+import math
+
+import pytest
+import torch
+from test_fit_inputs import X, quick
+from test_verdict import around
+from torch import nn
+
+from ngld_nb import Posterior
+
+
+def blind(output, likelihood, noise=None):
+    """A posterior that gives `output` whatever its input."""
+    layer = nn.Linear(4, output.numel())
+    layer.weight.data.zero_()
+    layer.bias.data = output.flatten()
+    post = Posterior(
+        nn.Sequential(layer, nn.Unflatten(1, output.shape)), likelihood, noise_std=noise
+    )
+    post.collect()
+    return post
+
+
+def test_channels_that_differ_in_mean_and_scale_are_nothing_learnt():
+    mean, scale = torch.tensor([[0.0, 10, 20], [0.1, 1, 10]])[:, None].expand(2, 4, 3)
+    y = mean + scale * torch.randn(200, 4, 3)
+    found = blind(mean, "gaussian", scale).diagnose(X, y=y)
+    assert "learnt" in found.failed and abs(found.gain) < 0.1
+
+
+@pytest.mark.parametrize("likelihood", ["categorical", "bernoulli", "poisson"])
+def test_a_pattern_that_all_rows_share_is_nothing_learnt(likelihood):
+    pattern = torch.randn(2, 5, 6)
+    laws = {
+        "categorical": torch.distributions.Categorical(logits=pattern.movedim(0, -1)),
+        "bernoulli": torch.distributions.Bernoulli(logits=pattern),
+        "poisson": torch.distributions.Poisson(pattern.exp()),
+    }
+    found = blind(pattern, likelihood).diagnose(X, y=laws[likelihood].sample([200]))
+    assert "learnt" in found.failed and abs(found.gain) < 0.2
+
+
+def test_a_few_large_images_do_not_flatter_the_constant():
+    model, images = nn.Conv2d(1, 1, 1), torch.randn(12, 1, 40, 40)
+    model.weight.data.fill_(0.2)
+    y = model(images).detach() + 0.5 * torch.randn_like(images)
+    truth = 1600 * math.log(1 + (0.2 / 0.5) ** 2) / 2
+    post = around(model, biases=torch.zeros(4, 10))
+    found = post.diagnose(images, y=y)
+    assert "learnt" not in found.failed and found.gain == pytest.approx(truth, rel=0.25)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("method", ["langevin", "ensemble"])
+def test_targets_that_never_vary_do_not_hide_what_was_learnt(method):
+    y = torch.cat([X[:, :1] + 0.3 * torch.randn(200, 1), torch.ones(200, 6)], 1)
+    post = quick(lambda: nn.Linear(4, 7), (X, y), likelihood="gaussian", method=method, steps=600)
+    truth = math.log(1 + 1 / 0.3**2) / 2
+    assert post.diagnose(X, y=y).gain == pytest.approx(truth, abs=0.4)
