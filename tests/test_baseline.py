@@ -42,8 +42,9 @@ def test_a_pattern_that_all_rows_share_is_nothing_learnt(likelihood):
     assert "learnt" in found.failed and abs(found.gain) < 0.2
 
 
-def test_a_few_large_images_do_not_flatter_the_constant():
-    model, images = nn.Conv2d(1, 1, 1), torch.randn(12, 1, 40, 40)
+@pytest.mark.parametrize("rows", [4, 5, 12])
+def test_a_few_large_images_do_not_flatter_the_constant(rows):
+    model, images = nn.Conv2d(1, 1, 1), torch.randn(rows, 1, 40, 40)
     model.weight.data.fill_(0.2)
     y = model(images).detach() + 0.5 * torch.randn_like(images)
     truth = 1600 * math.log(1 + (0.2 / 0.5) ** 2) / 2
@@ -59,3 +60,11 @@ def test_targets_that_never_vary_do_not_hide_what_was_learnt(method):
     post = quick(lambda: nn.Linear(4, 7), (X, y), likelihood="gaussian", method=method, steps=600)
     truth = math.log(1 + 1 / 0.3**2) / 2
     assert post.diagnose(X, y=y).gain == pytest.approx(truth, abs=0.4)
+
+
+def test_targets_that_never_vary_are_nothing_learnt():
+    y = torch.cat([torch.randn(400, 1), torch.ones(400, 10)], 1)
+    with pytest.warns(UserWarning, match="no better than ignoring"):
+        post = quick(lambda: nn.Linear(4, 11), (X, y[:200]), likelihood="gaussian", steps=600)
+    found = post.diagnose(X, y=y[200:])
+    assert "learnt" in found.failed and abs(found.gain) < 0.1

@@ -98,6 +98,30 @@ def test_a_plain_model_on_sequences_still_gets_y_scaled():
     assert post.model(x).std().item() == pytest.approx(1, abs=0.1)
 
 
+def test_a_model_that_adds_tiny_inputs_still_gets_y_scaled():
+    def make():
+        return Custom(lambda m, x: m.net(x[..., 0]) + x[:, -1], net=mlp(4, 1))
+
+    x, y = windows(0.001 * wave(200))
+    post = quick(make, (x, y), likelihood="gaussian", method="ensemble", steps=1000)
+    assert post.predict(x).std.mean() < 0.25 * y.std()
+
+
+def test_a_model_that_cannot_run_without_its_weights():
+    def bumps(m, x):
+        law = torch.distributions.Normal(0, m.widths.abs(), validate_args=True)
+        return m.line(law.log_prob(x[..., 0]))
+
+    def make():
+        model = Custom(bumps, line=nn.Linear(4, 1))
+        model.widths = nn.Parameter(2 + torch.rand(4))
+        return model
+
+    x, y = X[..., None], X[:, 0].square() + 0.3 * torch.randn(200)
+    post = quick(make, (x, y), likelihood="gaussian", method="ensemble", steps=1000)
+    assert post.predict(x).report(y)["rmse"] < 0.5
+
+
 def test_a_run_that_began_with_y_scaled_goes_on_so(tmp_path, monkeypatch):
     x, y = windows(0.5 + wave(100))
 

@@ -21,7 +21,7 @@ def observed(*shape):
 def test_each_channel_keeps_its_units_and_noise(likelihood, outputs):
     options = {"likelihood": likelihood, "steps": 1000 if outputs > 2 else 300}
     post = quick(lambda: nn.Conv2d(1, outputs, 1), observed(100, 3, 5), **options)
-    for size in [(7, 6), (5, 3)]:
+    for size in [(7, 6), (5, 3), (1, 20)]:
         x, y = observed(40, *size)
         found = post.predict(x)
         assert found.mean.shape == y.shape
@@ -45,3 +45,12 @@ def test_a_noise_that_differed_from_place_to_place_is_pointed_out():
     with pytest.warns(UserWarning, match="differed from place to place"):
         found = post.predict(torch.randn(9, 1, 6))
     assert found.std.mean() == pytest.approx(0.36, abs=0.07)
+
+
+def test_what_needs_one_size_says_so():
+    small, large, options = observed(30, 3, 5), observed(30, 6, 7), {"likelihood": "gaussian"}
+    with pytest.raises(ValueError, match="In validation: A row of y must have 30 targets"):
+        quick(lambda: nn.Conv2d(1, 2, 1), small, validation=large, **options)
+    post = quick(lambda: nn.Conv2d(1, 2, 1), small, **options)
+    with pytest.raises(ValueError, match="Calibrate on inputs of this size"):
+        post.conformal(*small, level=0.9)(large[0])

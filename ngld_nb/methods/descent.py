@@ -23,7 +23,7 @@ from .metric import moved_by, plain_blocks, sizes, to_basis
 from ..optim.sampler import Diverged
 from ..preconditioners.rmsprop import inverse_root, running_mean
 from ..target import can_run_together
-from ..target.baseline import constant_score
+from ..target.baseline import constant_score, varying
 from ..target.data import Data
 from ..target.energy import Target, chain_of, law_of, log_likelihood, noise_of
 from ..target.likelihoods import shape_of, unchecked
@@ -142,12 +142,13 @@ def least_score(target: Target, weights: Weights) -> float:
     """The validation score under which a chain may still be on a plateau."""
     if not target.untrained or target.validation is None:
         return -math.inf
-    batches, one, outputs = target.validation.examples, chain_of(weights, 0), []
+    batches, outputs = target.validation.examples, []
+    if varying(target.likelihood, batches[0].y) is not None:  # targets that never vary flatter it
+        return math.inf
     for batch in batches:
-        with evaluating(target.network.model), target.running(one, batch) as f:
+        with evaluating(target.network.model), target.running(chain_of(weights, 0), batch) as f:
             outputs.append(f[0].cpu())
-    targets = [batch.y for batch in batches]
-    each_row = constant_score(target.likelihood, outputs, targets, noise_of(one))
+    each_row = constant_score(target.likelihood, outputs, [batch.y for batch in batches])
     return (float(each_row.mean()) + PLATEAU) * target.validation.rows
 
 # %% ../../nbs/methods/descent.ipynb #6fa65613

@@ -68,5 +68,10 @@ class Conformal:
         if isinstance(prediction, ClassPrediction):
             return -prediction.probs <= self.threshold
         a, b, width = band(prediction, self.level)
+        if a.shape[1:] != self.threshold.shape:
+            raise ValueError(
+                f"Each row had targets of the shape {tuple(self.threshold.shape)} in calibration, "
+                f"and has {tuple(a.shape[1:])} here. Calibrate on inputs of this size."
+            )
         dtype, margin = prediction.mean.dtype, self.threshold * width
         return (a - margin).to(dtype), (b + margin).to(dtype)

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 from .outputs import by_chain, joined, logits_of, noises_of, padded
 from .samples import Samples
 from .skill import held_out_score, is_clear
-from ..target.baseline import constant_score
+from ..target.baseline import constant_score, model_score, varying
 from ngld_nb.target.batches import (
     Batch,
     Inputs,
@@ -31,7 +31,7 @@ from ngld_nb.target.batches import (
     tensors_in,
 )
 from ..target.data import in_order
-from ..target.energy import law_of, log_likelihood
+from ..target.energy import law_of
 from ..target.likelihoods import IGNORED, Likelihood, drawn_from, shape_of, unchecked
 from ..target.loaders import loader_of, one_pass, refuse_disorder, seeded
 
@@ -109,8 +109,7 @@ class Evidence:
     _values: list[Tensor] = field(default_factory=list)
     _moments: list[Tensor] = field(default_factory=list)
     _scores: list[Tensor] = field(default_factory=list)
-    _outputs: list[Tensor] = field(default_factory=list)  # of the last sample
-    _noise: Tensor | None = None  # its, on the last batch
+    _outputs: list[Tensor] = field(default_factory=list)  # of one sample, for their shapes
     _targets: list[Tensor] = field(default_factory=list)
 
     def read(self, batches: Iterable[tuple[Iterator[Tensor], Any]]) -> None:
@@ -153,6 +152,7 @@ class Evidence:
             if not index:
                 noises = noises_of(self.samples, self.likelihood, output)
                 y = self._targets_of(output, carried)
+                entries = None if y is None else varying(self.likelihood, [*self._targets, y][0])
             noise = None if noises is None else noises[index, None].to(output)
             logits = logits_of(self.likelihood, output)
             values.append(spaced(output.flatten() if logits is None else logits.flatten(0, -2)))
@@ -161,7 +161,7 @@ class Evidence:
                     law = law_of(self.likelihood, output[None], noise)
                 moments.append(mean_and_variance(law))
             if y is not None:
-                each.append(log_likelihood(self.likelihood, output[None], noise, y))
+                each.append(model_score(self.likelihood, output, noise, y, entries))
         if not self._tracked_enough():
             stacked = torch.stack(values)
             self._values.append(stacked if moments else log_odds(stacked))
@@ -169,7 +169,6 @@ class Evidence:
         if y is not None:
             self._scores.append(held_out_score(torch.cat(each).double()))
             self._outputs.append(output)
-            self._noise = noise
             self._targets.append(y)
 
     def _targets_of(self, output: Tensor, carried: Any) -> Tensor | None:
@@ -199,7 +198,7 @@ class Evidence:
         return by_name("y", y, self.samples.header.reader.columns.get("y")).cpu()
 
     def _gains(self) -> Tensor:
-        constant = constant_score(self.likelihood, self._outputs, self._targets, self._noise)
+        constant = constant_score(self.likelihood, self._outputs, self._targets)
         gains = torch.cat(self._scores) - constant
         if self._moments:
             return gains

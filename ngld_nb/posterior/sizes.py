@@ -6,6 +6,7 @@
 __all__ = ['resized_row', 'changed_axes', 'resized_scale', 'resized_noise']
 
 # %% ../../nbs/posterior/sizes.ipynb #ed1c096f
+import math
 import warnings
 from collections.abc import Sequence
 
@@ -16,7 +17,8 @@ def resized_row(row: Sequence[int], shape: Sequence[int]) -> list[int]:
     """`row`, the shape of one target in training, with the sizes that an output's `shape` has."""
     sizes = [size for size in shape if size != 1]
     if len(sizes) != sum(size != 1 for size in row):
-        return list(row)
+        shrunk = len(shape) == len(row) and math.prod(shape) != math.prod(row)  # an axis, to 1
+        return list(shape if shrunk else row)
     left = iter(sizes)
     return [size if size == 1 else next(left) for size in row]
 

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from .storage import Sample
 from .tangent import output_of
-from ..target.baseline import constant_score
+from ..target.baseline import constant_score, model_score, varying
 from ..target.batches import Batch
 from ..target.data import Data
-from ..target.energy import Target, log_likelihood
+from ..target.energy import Target
 from ..target.likelihoods import IGNORED
 from ..target.network import evaluating, with_rows
 
@@ -45,14 +45,15 @@ def log_likelihoods(
     with evaluating(target.network.model):
         for batch in batches:
             each = []
+            targets.append(batch.y)
+            entries = varying(target.likelihood, targets[0])
             for sample in samples:
                 output = with_rows(output_of(target.network, sample, batch.inputs), batch.rows)
                 noise = sample["noise_std"]
                 noise = None if noise is None else noise.to(output)[None]
-                each.append(log_likelihood(target.likelihood, output[None], noise, batch.y))
-            columns.append(torch.cat(each).cpu())
+                each.append(model_score(target.likelihood, output, noise, batch.y, entries))
+            columns.append(torch.cat(each))
             outputs.append(output.cpu())
-            targets.append(batch.y)
     return torch.cat(columns, 1).double(), outputs, targets
 
 # %% ../../nbs/posterior/skill.ipynb #f48fb09c
@@ -62,9 +63,7 @@ def gains(
     """Each row's score, less the best constant's."""
     each, outputs, targets = log_likelihoods(target, samples, batches)
     score = held_out_score(each) if held_out else left_out_score(each, target.temperature)
-    noise = samples[-1]["noise_std"]
-    noise = None if noise is None else noise[None]
-    return score - constant_score(target.likelihood, outputs, targets, noise)
+    return score - constant_score(target.likelihood, outputs, targets)
 
 
 def is_clear(gain: Tensor) -> bool:

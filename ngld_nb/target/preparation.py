@@ -23,6 +23,7 @@ from .heads import names_in
 from .likelihoods import IGNORED, Likelihood, has_labels, shape_of, unchecked
 from .network import Network, first_output, with_rows
 from ngld_nb.target.probes import (
+    FAILURES,
     code_columns,
     large_values_reach_a_layer,
     needed_floats,
@@ -126,11 +127,14 @@ def carries_inputs(network: Network, likelihood: Likelihood, batch: Batch) -> bo
     """Whether the model gives outputs in the targets' own units, even without its weights."""
     weights = [weight for weight in network.model.parameters() if (weight != 1).any()]
     zeros = {name: torch.zeros_like(network.tensors[name]) for name in names_in(network, weights)}
-    carried = likelihood.centre(with_rows(network(zeros, batch.inputs), batch.rows))
+    try:
+        carried = likelihood.centre(with_rows(network(zeros, batch.inputs), batch.rows))
+    except (*FAILURES, ArithmeticError):  # it may solve by a matrix, or divide by a width
+        return False
     carried, y = (part.cpu().double().reshape(batch.rows, -1) for part in (carried, batch.y))
     variance = y.var(0, correction=0).mean()
     near = (carried - y).square().mean() < 4 * variance
-    return bool(near and carried.square().mean() > variance / 100)
+    return bool(near and carried.square().mean() > variance.clamp(min=1) / 100)
 
 
 def scaling_for(

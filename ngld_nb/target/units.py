@@ -56,6 +56,11 @@ class Units:
         y = batch.y
         if self.y_mean is not None and self.y_std is not None:
             flat = y.cpu().double().reshape(len(y), -1)
+            if self.y_mean.numel() not in (1, flat.shape[1]):
+                raise ValueError(
+                    f"A row of y must have {self.y_mean.numel():,} targets, as in training, "
+                    f"but has the shape {tuple(y.shape[1:])}."
+                )
             y = ((flat - self.y_mean.flatten()) / self.y_std.flatten()).reshape(y.shape)
         dtype = torch.promote_types(network.like.dtype, torch.float32)
         return Batch(self.inputs(batch.inputs, network), y.to(dtype).to(network.like.device))
