@@ -84,7 +84,7 @@ def test_the_cpu_preset():
     images = pd.DataFrame(map(vars, eksgld.sweeps.plan(Settings.read(), "cpu")))
     assert images.groupby(["model", "variant"]).size().to_dict() == {
         ("lenet4", "corrected"): 1,
-        ("lenet4", "released"): 6 * 3 + 1 + 1,
+        ("lenet4", "released"): 6 * 3 + 1 + 3,
         ("lenet5", "corrected"): 6 * 3 + 3,
         ("lenet5", "printed"): 6,
         ("lenet5", "released"): 6 * 8,

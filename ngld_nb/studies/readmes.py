@@ -61,11 +61,10 @@ def article_table(arms: list[Arm]) -> pd.DataFrame:
         for column, (heading, score) in PRINTED.items():
             digits = 0 if score == "seconds" else len(printed[column].partition(".")[2])
             row[heading] = printed[column] + (f" *{_mean(runs, score):.{digits}f}*" if runs else "")
-        row["Seeds"] = (
-            f"{len(runs)} of {len(planned)}" if len(runs) < len(planned) else str(len(runs))
-        )
+        made = next((arm.runs for arm in arms if runs and runs[0] in arm.runs), planned)
+        row["Seeds"] = f"{len(runs)} of {len(made)}" if len(runs) < len(made) else str(len(runs))
         if runs and runs[0]["changes"]:
-            row["Seeds"] = f"{len(runs)}, {Arm(runs).label}"
+            row["Seeds"] += f", {Arm(runs).label}"
         rows.append(row)
     return pd.DataFrame(rows)
 

@@ -176,10 +176,12 @@ def _remark(ways: list[Arm]) -> str:
     first, drawn = ways[0], _to_draw(ways)
     if not drawn:
         return "ended at chance" if first.finished else "diverged"
+    failed = len(drawn[0].runs) - len(drawn[0].trained)
+    seeds = f"failed in {failed} of {len(drawn[0].runs)} seeds" if failed else ""
     if not first.trained:
-        return f"failed with the planned settings, and is shown with {drawn[0].label}"
-    failed = len(first.runs) - len(first.trained)
-    parts = [f"failed in {failed} of {len(first.runs)} seeds" if failed else "", first.label]
+        instead = f"failed with the planned settings, and is shown with {drawn[0].label}"
+        return f"{instead}, where it {seeds}" if seeds else instead
+    parts = [seeds, first.label]
     return ", ".join(filter(None, parts))
 
 
