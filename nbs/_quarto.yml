@@ -207,6 +207,7 @@ website:
               - methods/wide_start.ipynb
               - methods/shaped_prior.ipynb
               - methods/underdamped.ipynb
+              - methods/many_batches.ipynb
               - methods/microcanonical.ipynb
               - methods/langevin.ipynb
               - methods/map.ipynb

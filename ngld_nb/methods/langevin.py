@@ -18,9 +18,10 @@ from torch import Tensor
 
 from . import State, either, with_copies, with_own
 from .dynamics import Kernel, moved, scaled
+from .many_batches import ManyBatches
 from .metric import from_basis, measure, metric_of, to_basis
 from .microcanonical import glide, unit
-from .underdamped import ATTEMPTS, Underdamped
+from .underdamped import ATTEMPTS
 from .warm_up import movable, widths, with_learnt_prior
 from ..optim.sampler import Diverged
 from ..target.energy import Target
@@ -158,7 +159,7 @@ def widest(target: Target, weights: Weights) -> Tensor:
     return weights[VARIANCES].maximum(torch.stack([w.square().mean() for w in groups]))
 
 # %% ../../nbs/methods/langevin.ipynb #eccfbb5c
-class Langevin(Underdamped):
+class Langevin(ManyBatches):
     """Langevin dynamics in the EKFAC metric: microcanonical if every step sees all the rows."""
 
     name = "langevin"

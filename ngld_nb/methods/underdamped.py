@@ -12,11 +12,12 @@ import torch
 
 from ..files import seed_of
 from . import Method, State, with_copies, with_own
-from .dynamics import Kernel, baoab, force_at, moved, scaled
+from .dynamics import Kernel, baoab, force_at, injected, moved, scaled
 from .metric import from_basis, plain_blocks, to_basis
-from .warm_up import Stage, first_tuning, retune
+from .warm_up import Stage, Tuning, first_tuning, retune
 from .wide_start import HELD, starts_wide, with_room
 from ..optim.sampler import Diverged
+from ..target.batches import Batch
 from ..target.energy import Target
 from ..target.loaders import seeded
 from ..target.priors import Weights
@@ -28,12 +29,13 @@ def walk(
     """`state`, after `steps` steps. A kick is cut short if it takes the momentum past `limit`."""
     weights, momentum, first = state["weights"], state["own"]["momentum"], state["own"]["batch"]
     heats, at_ends = [], []
+    scale = injected(kernel, temperature)
     for number in range(first, first + steps):
         force = force_at(target, kernel, weights, target.data.batch(number))
         if limit < math.inf:
             kicked = momentum - force
             force = momentum - kicked * (limit / kicked.norm(dim=1, keepdim=True)).clamp(max=1)
-        noise = torch.randn_like(momentum)
+        noise = scale * torch.randn_like(momentum)
         momentum, move = baoab(momentum, force, noise, kernel["friction"], temperature)
         weights = moved(kernel, weights, move)
         heats.append(momentum.square().mean(1))
@@ -55,6 +57,7 @@ def guarded_walk(
     steps: int,
     temperature: float,
     limit: float = math.inf,
+    hottest: float = math.inf,
 ) -> tuple[State, float]:
     """The first good `walk`, as the step halves; and the factor on the step that gave it."""
     batch = target.data.examples[0]
@@ -64,7 +67,8 @@ def guarded_walk(
         factor = 0.5**failures
         after = walk(target, with_copies(state), scaled(kernel, factor), steps, temperature, limit)
         misfit = target.misfit(after["weights"], batch)
-        if after["own"]["momentum"].isfinite().all() and (misfit <= before + allowance).all():
+        is_cool = (after["own"]["momentum"].square().mean(1) < hottest).all()  # and so finite
+        if is_cool and (misfit <= before + allowance).all():
             return after, factor
         if failures >= ATTEMPTS // 2 and misfit.isfinite().all():
             before = misfit  # if halving the step changes nothing, the step is not to blame
@@ -115,9 +119,16 @@ class Underdamped(Method):
     def _temperature(self) -> float:
         return self.target.temperature
 
+    def _hottest(self, state: State) -> float:
+        return math.inf
+
+    def _retuned(self, state: State, batch: Batch, stage: Stage) -> tuple[Weights, Kernel, Tuning]:
+        return retune(self.target, state["weights"], batch, state["own"]["tuning"], stage)
+
     def _later_stride(self, state: State) -> State:
         target, kernel = self.target, state["own"]["kernel"]
-        state, factor = guarded_walk(target, state, kernel, self.stride, target.temperature)
+        T, hottest = target.temperature, self._hottest(state)
+        state, factor = guarded_walk(target, state, kernel, self.stride, T, hottest=hottest)
         if factor < 1:
             return state | {"troubles": state["troubles"] + 1}
         return state
@@ -135,7 +146,7 @@ class Underdamped(Method):
         progress = min(state["step"] / max(self._adapting() - self.stride, 5), 1)
         stage = Stage(progress, final * min(4 * progress, 1), final, self._holds_prior(state))
         batch = self.target.data.batch(own["batch"])
-        weights, kernel, tuning = retune(self.target, state["weights"], batch, own["tuning"], stage)
+        weights, kernel, tuning = self._retuned(state, batch, stage)
         unrotated = from_basis(own["kernel"]["blocks"], own["momentum"], weights)
         momentum = to_basis(kernel["blocks"], unrotated)
         state = with_own(state | {"weights": weights}, momentum=momentum, tuning=tuning)

@@ -73,6 +73,7 @@ class Stage(NamedTuple):
     temperature: float  # now
     final: float  # the temperature at the end
     held: bool = False  # whether the prior is kept as it is, for now
+    follows: bool = False  # whether the basis follows the weights to the end of the warm-up
 
     @property
     def closed(self) -> float:
@@ -164,8 +165,9 @@ def retune(
 ) -> tuple[Weights, Kernel, Tuning]:
     """The weights with a better prior, the kernel to go on with, and what to carry."""
     early = stage.progress < 0.5
-    decay = 0.5 if early else 0.97
-    refresh = early or not stage.final
+    late_decay = 0.9 if stage.follows else 0.97
+    decay = 0.5 if early else late_decay
+    refresh = early or stage.follows or not stage.final
     means, dispersion = measure(target, weights, batch, tuning["means"], decay, refresh)
     dispersion = (tuning["dispersion"] + dispersion[:, None].clamp(min=1)) / 2
     blocks, S = metric_of(target, weights, means)

@@ -102,7 +102,8 @@ def heat_faults(measured: float, target: float) -> list[str]:
     if measured < target / HEAT_FACTOR:
         return [
             f"Too cold: the chains run at {ratio}, so they spread too little. "
-            "Collect later, or turn off any noise correction."
+            "With fit, use more steps; in a loop of your own, collect later or turn off any "
+            "noise correction."
         ]
     return []
 

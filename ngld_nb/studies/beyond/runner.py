@@ -39,7 +39,7 @@ WORKS = {
     "cnn": Work(contests.cnn, seeds=3, revision=3),
     "head": Work(contests.head, seeds=3, revision=3),
     "cora": Work(contests.cora, seeds=3, revision=2),
-    "lenet": Work(contests.lenet, seeds=3, revision=1),
+    "lenet": Work(contests.lenet, seeds=3, revision=2),
     "breast": Work(partial(contests.medical, "breast"), seeds=1, revision=3),
     "retina": Work(partial(contests.medical, "retina"), seeds=1, revision=3),
     "cycles": Work(cycles, seeds=3, revision=1),

@@ -1,0 +1,156 @@
+"""On many batches, their noise replaces most of the injected noise."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from ngld_nb import fit
+from ngld_nb.methods import many_batches, underdamped
+from ngld_nb.methods.dynamics import Kernel, injected, scaled
+from ngld_nb.methods.langevin import Langevin
+from ngld_nb.target import assemble
+from ngld_nb.target.likelihoods import likelihood_of
+from ngld_nb.target.starts import Maker
+
+RANDOM = torch.Generator().manual_seed(3)
+X = torch.randn(2500, 6, generator=RANDOM)
+Y = (X[:, 0] * X[:, 1]).tanh() + X[:, 2].cos() + 0.3 * torch.randn(2500, generator=RANDOM)
+TRAIN, HELD_OUT = (X[:2000], Y[:2000]), X[2000:]
+
+
+def mlp(width=32):
+    hidden = nn.Linear(6, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh()
+    return nn.Sequential(*hidden, nn.Linear(width, 1))
+
+
+def run(make=mlp, **options):
+    usual = {"likelihood": "gaussian", "chains": 1, "batch_size": 25, "progress": False}
+    return fit(make, TRAIN, **usual | options)
+
+
+def usual_rule(monkeypatch):
+    monkeypatch.setattr(many_batches, "FEW_BATCHES", math.inf)
+
+
+LONG = {"prior": 0.3, "batch_size": 50, "steps": 8000}  # 150 epochs of samples
+
+
+@pytest.mark.parametrize("temperature", [1, 2])
+def test_a_long_run_predicts_as_a_chain_on_all_the_rows(temperature):
+    post = run(temperature=temperature, **LONG)
+    assert post.diagnose(HELD_OUT).temperature == pytest.approx(temperature, rel=0.12)
+    ours = post.draws(HELD_OUT)[0]
+    exact = run(temperature=temperature, **LONG | {"batch_size": 2000}).draws(HELD_OUT)[0]
+    variance = exact.var(0).mean()
+    assert 2 / 3 < ours.var(0).mean() / variance < 3 / 2
+    assert (ours.mean(0) - exact.mean(0)).square().mean() < variance / 2
+
+
+def test_a_short_run_would_be_too_hot_with_all_of_its_own_noise(monkeypatch):
+    def verdict():
+        return run(prior=0.3, steps=3000).diagnose(HELD_OUT).verdict
+
+    assert "Too hot" not in verdict()
+    monkeypatch.setattr(underdamped, "injected", lambda kernel, temperature: 1.0)
+    assert "Too hot" in verdict()
+
+
+def test_in_few_epochs_it_learns_more_than_the_usual_rule(monkeypatch):
+    meanings = torch.randn(2000, 3)
+    words = (2000 * torch.rand(13_000, 20) ** 3).long()
+    labels = torch.distributions.Categorical(logits=meanings[words].sum(1) / 2).sample()
+
+    def make():
+        return nn.Sequential(nn.EmbeddingBag(2000, 8), nn.Linear(8, 3))
+
+    def nll():
+        options = {"chains": 1, "steps": 2000, "batch_size": 128, "progress": False}
+        post = fit(make, (words[:10_000], labels[:10_000]), **options)
+        return post.predict(words[10_000:]).report(labels[10_000:])["nll"]
+
+    ours = nll()
+    usual_rule(monkeypatch)
+    assert ours < nll() - 0.03
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 100},
+        {"make": lambda: mlp(16)},
+        {"make": lambda: nn.Sequential(mlp(1200)[0], nn.AdaptiveAvgPool1d(1))},
+        {"temperature": 0.5},
+        {"method": "map"},
+    ],
+    ids=["few batches", "few weights", "one layer", "cold", "map"],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_other_runs_are_as_under_the_usual_rule(options, monkeypatch):
+    found = run(steps=100, **options).draws(HELD_OUT)
+    usual_rule(monkeypatch)
+    assert torch.equal(found, run(steps=100, **options).draws(HELD_OUT))
+
+
+def test_a_longer_run_takes_a_smaller_share_and_still_mixes_more():
+    short, long = (many_batches.noise_share(epochs) for epochs in (20, 2000))
+    assert long == pytest.approx(short / 10) and many_batches.noise_share(1) == short
+
+
+def test_a_shorter_step_brings_less_heat_so_more_is_injected():
+    kernel = Kernel(blocks=[], steps=torch.ones(1), friction=0.5, batch_noise=torch.tensor([2.4]))
+    assert injected(kernel, 1.0).square() == pytest.approx(0.2)
+    assert injected(scaled(kernel, 0.5), 1.0).square() == pytest.approx(0.8)
+    assert injected(scaled(kernel, 2.0), 1.0) == 0
+
+
+def test_a_stride_that_overheats_is_made_again_and_counted():
+    maker = Maker(mlp, None, seed=0)
+    problem = assemble(maker, TRAIN, likelihood_of("gaussian"), chains=1, batch_size=25)
+    method = Langevin(problem.target, steps=1600, seed=0)
+    state = method.init(problem.weights)
+    while state["step"] < method.warm_up:
+        state = method.advance(state)
+    assert method.advance(state)["troubles"] == 0
+    state["own"]["momentum"] *= 1.8
+    after = method.advance(state)
+    assert after["troubles"] == 1 and after["own"]["momentum"].square().mean() < 1.3
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_layer_that_the_output_ignores_keeps_to_its_prior():
+    class Idle(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.used, self.idle = mlp(), nn.Linear(6, 200)
+
+        def forward(self, x):
+            return self.used(x) + 0 * self.idle(x).sum(1, keepdim=True)
+
+    post = run(Idle, prior=0.3, steps=3000)
+    assert post.model.idle.weight.std().item() == pytest.approx(0.3, rel=0.1)
+
+
+@pytest.mark.parametrize("began_with_it", [True, False])
+@pytest.mark.parametrize("step", [30, 150])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_stopped_run_goes_on_under_the_rule_that_it_began_with(
+    began_with_it, step, tmp_path, monkeypatch
+):
+    advance = Langevin.advance
+
+    def interrupted(method, state):
+        if state["step"] == step:
+            raise KeyboardInterrupt
+        return advance(method, state)
+
+    with monkeypatch.context() as patch:
+        if not began_with_it:
+            usual_rule(patch)
+        whole = run(steps=200).draws(HELD_OUT)
+        patch.setattr(Langevin, "advance", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            run(steps=200, folder=tmp_path)
+    assert torch.equal(run(steps=200, folder=tmp_path).draws(HELD_OUT), whole)
+    assert torch.equal(run(steps=200).draws(HELD_OUT), whole) == began_with_it
