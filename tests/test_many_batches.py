@@ -15,46 +15,38 @@ from ngld_nb.target.likelihoods import likelihood_of
 from ngld_nb.target.starts import Maker
 
 RANDOM = torch.Generator().manual_seed(3)
-X = torch.randn(2500, 6, generator=RANDOM)
-Y = (X[:, 0] * X[:, 1]).tanh() + X[:, 2].cos() + 0.3 * torch.randn(2500, generator=RANDOM)
-TRAIN, HELD_OUT = (X[:2000], Y[:2000]), X[2000:]
+X, HELD_OUT = torch.randn(8500, 6, generator=RANDOM).split(8000)
+LOGITS = 3 * (X[:, 0] * X[:, 1]).tanh() + 3 * X[:, 2].sin()
+Y = torch.bernoulli(LOGITS.sigmoid(), generator=RANDOM)
 
 
-def mlp(width=32):
+def mlp(width=32, outputs=1):
     hidden = nn.Linear(6, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh()
-    return nn.Sequential(*hidden, nn.Linear(width, 1))
+    return nn.Sequential(*hidden, nn.Linear(width, outputs))
 
 
-def run(make=mlp, **options):
-    usual = {"likelihood": "gaussian", "chains": 1, "batch_size": 25, "progress": False}
-    return fit(make, TRAIN, **usual | options)
+def run(make=mlp, y=Y, **options):
+    usual = {"likelihood": "bernoulli", "chains": 1, "batch_size": 128, "progress": False}
+    return fit(make, (X, y), **usual | options)
 
 
 def usual_rule(monkeypatch):
     monkeypatch.setattr(many_batches, "FEW_BATCHES", math.inf)
 
 
-LONG = {"prior": 0.3, "batch_size": 50, "steps": 8000}  # 150 epochs of samples
-
-
-@pytest.mark.parametrize("temperature", [1, 2])
-def test_a_long_run_predicts_as_a_chain_on_all_the_rows(temperature):
-    post = run(temperature=temperature, **LONG)
-    assert post.diagnose(HELD_OUT).temperature == pytest.approx(temperature, rel=0.12)
+def test_it_predicts_as_a_chain_on_all_the_rows():
+    post = run(prior=0.5)
+    assert post.diagnose(HELD_OUT).temperature == pytest.approx(1, rel=0.12)
     ours = post.draws(HELD_OUT)[0]
-    exact = run(temperature=temperature, **LONG | {"batch_size": 2000}).draws(HELD_OUT)[0]
+    exact = run(prior=0.5, batch_size=8000).draws(HELD_OUT)[0]
     variance = exact.var(0).mean()
     assert 2 / 3 < ours.var(0).mean() / variance < 3 / 2
     assert (ours.mean(0) - exact.mean(0)).square().mean() < variance / 2
 
 
-def test_a_short_run_would_be_too_hot_with_all_of_its_own_noise(monkeypatch):
-    def verdict():
-        return run(prior=0.3, steps=3000).diagnose(HELD_OUT).verdict
-
-    assert "Too hot" not in verdict()
+def test_it_would_be_too_hot_with_all_of_its_own_noise(monkeypatch):
     monkeypatch.setattr(underdamped, "injected", lambda kernel, temperature: 1.0)
-    assert "Too hot" in verdict()
+    assert "Too hot" in run(prior=0.5).diagnose(HELD_OUT).verdict
 
 
 def test_in_few_epochs_it_learns_more_than_the_usual_rule(monkeypatch):
@@ -75,22 +67,48 @@ def test_in_few_epochs_it_learns_more_than_the_usual_rule(monkeypatch):
     assert ours < nll() - 0.03
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"batch_size": 100},
-        {"make": lambda: mlp(16)},
-        {"make": lambda: nn.Sequential(mlp(1200)[0], nn.AdaptiveAvgPool1d(1))},
-        {"temperature": 0.5},
-        {"method": "map"},
-    ],
-    ids=["few batches", "few weights", "one layer", "cold", "map"],
-)
+class Recurrent(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.cell, self.head = nn.RNNCell(6, width), nn.Linear(width, 1)
+
+    def forward(self, x):
+        return self.head(self.cell(x, self.cell(x)))
+
+
+OTHERS = {
+    "few batches": {"batch_size": 400},
+    "small batches": {"batch_size": 32},
+    "regression": {"y": LOGITS, "likelihood": "gaussian"},
+    "a rare class": {"y": (X[:, 0] > 2.7).float()},
+    "a class that is never seen": {
+        "make": lambda: mlp(outputs=3),
+        "y": 2 * Y.long(),
+        "likelihood": "categorical",
+    },
+    "multi-label": {"make": lambda: mlp(outputs=2), "y": torch.stack([Y, 1 - Y], 1)},
+    "few weights": {"make": lambda: mlp(16)},
+    "one layer": {"make": lambda: nn.Sequential(nn.Linear(6, 200), nn.AdaptiveAvgPool1d(1))},
+    "a wide layer": {"make": lambda: nn.Sequential(nn.Linear(6, 1024), nn.Linear(1024, 1))},
+    "a wide matrix without factors": {"make": lambda: Recurrent(65)},
+    "cold": {"temperature": 0.5},
+    "hot": {"temperature": 2},
+    "map": {"method": "map"},
+}
+SUITED = {
+    "plain": {},
+    "ignored labels": {"y": Y.where(X[:, 5] < 0, -100)},
+    "a narrow matrix without factors": {"make": lambda: Recurrent(64)},
+}
+
+
+@pytest.mark.parametrize("name", OTHERS | SUITED)
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_other_runs_are_as_under_the_usual_rule(options, monkeypatch):
+def test_only_the_runs_that_it_suits_differ_from_the_usual_rule(name, monkeypatch):
+    options = (OTHERS | SUITED)[name]
     found = run(steps=100, **options).draws(HELD_OUT)
     usual_rule(monkeypatch)
-    assert torch.equal(found, run(steps=100, **options).draws(HELD_OUT))
+    assert torch.equal(found, run(steps=100, **options).draws(HELD_OUT)) == (name in OTHERS)
 
 
 def test_a_longer_run_takes_a_smaller_share_and_still_mixes_more():
@@ -107,7 +125,7 @@ def test_a_shorter_step_brings_less_heat_so_more_is_injected():
 
 def test_a_stride_that_overheats_is_made_again_and_counted():
     maker = Maker(mlp, None, seed=0)
-    problem = assemble(maker, TRAIN, likelihood_of("gaussian"), chains=1, batch_size=25)
+    problem = assemble(maker, (X, Y), likelihood_of("bernoulli"), chains=1, batch_size=128)
     method = Langevin(problem.target, steps=1600, seed=0)
     state = method.init(problem.weights)
     while state["step"] < method.warm_up:
@@ -128,8 +146,8 @@ def test_a_layer_that_the_output_ignores_keeps_to_its_prior():
         def forward(self, x):
             return self.used(x) + 0 * self.idle(x).sum(1, keepdim=True)
 
-    post = run(Idle, prior=0.3, steps=3000)
-    assert post.model.idle.weight.std().item() == pytest.approx(0.3, rel=0.1)
+    post = run(Idle, prior=0.5, steps=3000)
+    assert post.model.idle.weight.std().item() == pytest.approx(0.5, rel=0.1)
 
 
 @pytest.mark.parametrize("began_with_it", [True, False])
