@@ -3100,6 +3100,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'ngld_nb/target/energy.py'),
                                        'ngld_nb.target.energy.Target.running': ( 'target/energy.html#target.running',
                                                                                  'ngld_nb/target/energy.py'),
+                                       'ngld_nb.target.energy.Target.size': ('target/energy.html#target.size', 'ngld_nb/target/energy.py'),
                                        'ngld_nb.target.energy.chain_of': ('target/energy.html#chain_of', 'ngld_nb/target/energy.py'),
                                        'ngld_nb.target.energy.law_of': ('target/energy.html#law_of', 'ngld_nb/target/energy.py'),
                                        'ngld_nb.target.energy.log_likelihood': ( 'target/energy.html#log_likelihood',

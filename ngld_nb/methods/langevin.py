@@ -165,9 +165,8 @@ class Langevin(ManyBatches):
     name = "langevin"
 
     def _glides(self) -> bool:
-        sampled = [name for group in self.target.prior.groups for name in group.names]
-        size = sum(self.target.network.tensors[name].numel() for name in sampled)
-        return self.target.data.is_whole and size > 1 and self.warm_up >= 5 * self.stride
+        target = self.target
+        return target.data.is_whole and target.size > 1 and self.warm_up >= 5 * self.stride
 
     def _adapting(self) -> int:
         if not self._glides():

@@ -72,13 +72,12 @@ def is_too_wide(target: Target, group: Group) -> bool:
 def suits(target: Target) -> bool:
     """Whether this page's rule is for `target`."""
     data, groups = target.data, target.prior.groups
-    size = sum(target.network.tensors[name].numel() for group in groups for name in group.names)
     return (
         data.per_epoch > FEW_BATCHES
         and data.examples[0].rows >= FEW_ROWS
         and has_common_classes(target)
         and len(groups) > 1
-        and size > FEW_WEIGHTS
+        and target.size > FEW_WEIGHTS
         and not any(is_too_wide(target, group) for group in groups)
         and target.temperature == 1
     )

@@ -66,6 +66,12 @@ class Target:
     validation: Data | None = None  # held-out rows, for whatever chooses on them
     untrained: bool = False  # whether every weight starts at random, and is sampled
 
+    @property
+    def size(self) -> int:
+        """The number of the network's weights that are sampled."""
+        names = [name for group in self.prior.groups for name in group.names]
+        return sum(self.network.tensors[name].numel() for name in names)
+
     def misfit(self, weights: Weights, batch: Batch) -> Tensor:
         """Minus the log-likelihood of `batch` alone: `(chains,)`."""
         parts = []
