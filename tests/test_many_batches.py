@@ -35,9 +35,10 @@ def usual_rule(monkeypatch):
 
 
 def test_it_predicts_as_a_chain_on_all_the_rows():
-    post = run(prior=0.5)
+    """One short chain's mean strays by a fifth to a half of the variance, so two are pooled."""
+    post = run(prior=0.5, chains=2)
     assert post.diagnose(HELD_OUT).temperature == pytest.approx(1, rel=0.12)
-    ours = post.draws(HELD_OUT)[0]
+    ours = post.draws(HELD_OUT).flatten(0, 1)
     exact = run(prior=0.5, batch_size=8000).draws(HELD_OUT)[0]
     variance = exact.var(0).mean()
     assert 2 / 3 < ours.var(0).mean() / variance < 3 / 2
