@@ -163,6 +163,9 @@ website:
             contents:
               - optim/index.ipynb
               - optim/sampler.ipynb
+              - optim/seeded.ipynb
+              - optim/blocks.ipynb
+              - optim/factors.ipynb
               - optim/asgld.ipynb
               - optim/replicas.ipynb
               - preconditioners/layers.ipynb
@@ -192,10 +195,13 @@ website:
               - target/preparation.ipynb
               - target/network.ipynb
               - target/probes.ipynb
+              - target/vetting.ipynb
               - target/starts.ipynb
+              - target/scales.ipynb
               - target/constants.ipynb
               - target/baseline.ipynb
               - target/holdout.ipynb
+              - target/shortcuts.ipynb
               - target/joining.ipynb
               - target/layout.ipynb
           - section: Methods
@@ -219,7 +225,10 @@ website:
               - posterior/index.ipynb
               - posterior/fitting.ipynb
               - posterior/arguments.ipynb
+              - posterior/planning.ipynb
+              - posterior/drawing.ipynb
               - posterior/collection.ipynb
+              - posterior/collecting.ipynb
               - posterior/classes.ipynb
               - posterior/predictions.ipynb
               - posterior/diagnosis.ipynb
@@ -232,6 +241,7 @@ website:
               - posterior/arviz.ipynb
               - posterior/storage.ipynb
               - posterior/samples.ipynb
+              - posterior/opening.ipynb
               - posterior/resuming.ipynb
               - posterior/records.ipynb
               - posterior/identity.ipynb
@@ -240,6 +250,7 @@ website:
               - posterior/outputs.ipynb
               - posterior/sizes.ipynb
               - posterior/evidence.ipynb
+              - posterior/tally.ipynb
               - posterior/scores.ipynb
           - section: Estimators
             contents:

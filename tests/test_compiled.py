@@ -34,7 +34,7 @@ from ngld_nb.compiled.tiles import CHUNK, STRIP
 from ngld_nb.methods.langevin import Langevin, glided
 from ngld_nb.methods.metric import moved_by, plain_blocks, sizes, to_basis
 from ngld_nb.methods.microcanonical import unit
-from ngld_nb.posterior import fitting
+from ngld_nb.posterior import planning
 from ngld_nb.posterior.records import threads
 from ngld_nb.target import assemble
 from ngld_nb.target.batches import Batch
@@ -489,7 +489,7 @@ def chosen(monkeypatch):
         found.append(compiled(*arguments))
         return found[-1]
 
-    monkeypatch.setattr(fitting, "compiled", spy)
+    monkeypatch.setattr(planning, "compiled", spy)
     return found
 
 
@@ -612,14 +612,14 @@ FITS = """
 import torch
 from torch import nn
 from ngld_nb import fit
-from ngld_nb.posterior import fitting
+from ngld_nb.posterior import planning
 
-def spy(*arguments, compiled=fitting.compiled):
+def spy(*arguments, compiled=planning.compiled):
     target = compiled(*arguments)
     print(type(target).__name__)
     return target
 
-fitting.compiled = spy
+planning.compiled = spy
 x = torch.linspace(-1, 1, 30)[:, None]
 for likelihood, y in [("student", x.sin()), ("bernoulli", x > 0)]:
     post = fit(lambda: nn.Linear(1, 1), (x, y), likelihood=likelihood, steps=100, progress=False)

@@ -22,7 +22,7 @@ from sklearn.utils.estimator_checks import (
 from ngld_nb import Posterior
 from ngld_nb.compiled import compiled
 from ngld_nb.estimators import BayesianMLPClassifier, BayesianMLPRegressor
-from ngld_nb.posterior import fitting
+from ngld_nb.posterior import planning
 
 # Runs this short are often told that they have learnt little.
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -118,7 +118,7 @@ def test_the_number_of_jobs_changes_no_bit(kind, monkeypatch):
         workers.append(target.workers)  # which only a compiled target has
         return target
 
-    monkeypatch.setattr(fitting, "compiled", spy)
+    monkeypatch.setattr(planning, "compiled", spy)
     x, y = table(kind, rows=3000)  # enough work to be worth a thread
     one, two = (kind(chains=2, steps=400, random_state=0, n_jobs=n).fit(x, y) for n in (1, 2))
     assert workers == [1, 2]

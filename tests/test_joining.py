@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from ngld_nb import fit
-from ngld_nb.posterior import fitting
+from ngld_nb.posterior import fitting, planning
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # the runs are short
 X = torch.randn(48, 4, generator=torch.Generator().manual_seed(0))
@@ -154,7 +154,7 @@ def test_a_folder_ends_as_it_began(joins, activation, tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch:
         if not joins:  # as releases did that kept a loader's batches
-            patch.setattr(fitting, "has_loose_rows", lambda _: False)
+            patch.setattr(planning, "has_loose_rows", lambda _: False)
         whole = run(None)
         stopped(run, tmp_path, 120, monkeypatch)
     assert run(tmp_path).equal(whole)

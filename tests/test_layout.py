@@ -71,3 +71,9 @@ def test_a_part_imports_only_earlier_parts(part):
                 for alias in node.names:
                     top, other, *_ = f"{module}.{alias.name}".split(".")
                     assert top != "ngld_nb" or other not in ORDER[ORDER.index(part) + 1 :], file
+
+
+def test_diverged_is_still_where_the_first_release_had_it():
+    from ngld_nb.optim import Diverged, sampler
+
+    assert sampler.Diverged is Diverged

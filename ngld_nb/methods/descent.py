@@ -20,9 +20,8 @@ from ..files import seed_of
 from ..langevin.schedules import cosine, warm_up
 from . import Method, State, either, with_copies, with_own
 from .metric import moved_by, plain_blocks, sizes, to_basis
-from ..optim.sampler import Diverged
+from ..optim.seeded import Diverged
 from ..preconditioners.rmsprop import inverse_root, running_mean
-from ..target import can_run_together
 from ..target.baseline import constant_score, varying
 from ..target.data import Data
 from ..target.energy import Target, chain_of, law_of, log_likelihood, noise_of
@@ -30,6 +29,7 @@ from ..target.likelihoods import shape_of, unchecked
 from ..target.loaders import seeded
 from ..target.network import evaluating
 from ..target.priors import NOISE, VARIANCES, Weights
+from ..target.shortcuts import can_run_together
 
 # %% ../../nbs/methods/descent.ipynb #8e189a98
 RATE = 0.03

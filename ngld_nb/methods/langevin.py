@@ -23,7 +23,7 @@ from .metric import from_basis, measure, metric_of, to_basis
 from .microcanonical import glide, unit
 from .underdamped import ATTEMPTS
 from .warm_up import movable, widths, with_learnt_prior
-from ..optim.sampler import Diverged
+from ..optim.seeded import Diverged
 from ..target.energy import Target
 from ..target.likelihoods import IGNORED
 from ..target.priors import VARIANCES, Weights

@@ -16,7 +16,7 @@ from .dynamics import Kernel, baoab, force_at, injected, moved, scaled
 from .metric import from_basis, plain_blocks, to_basis
 from .warm_up import Stage, Tuning, first_tuning, retune
 from .wide_start import HELD, starts_wide, with_room
-from ..optim.sampler import Diverged
+from ..optim.seeded import Diverged
 from ..target.batches import Batch
 from ..target.energy import Target
 from ..target.loaders import seeded

@@ -11,7 +11,7 @@ from .cyclical import Cyclical  # noqa: F401
 from .diagonal import PSGLD, SGLD  # noqa: F401
 from .kronecker import EKSGLD, KSGLD  # noqa: F401
 from .momentum import SGHMC, SGNHT  # noqa: F401
-from .sampler import Diverged  # noqa: F401
+from .seeded import Diverged  # noqa: F401
 
 # %% ../../nbs/optim/index.ipynb #da02b1ef
 _all_ = ["SGLD", "PSGLD", "KSGLD", "EKSGLD", "SGHMC", "SGNHT", "ASGLD", "Cyclical", "Diverged"]

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import real, whole
-from .sampler import Params, SeededOptimizer, energy_gradient, moves, without_rows
+from .sampler import energy_gradient
+from .seeded import Params, SeededOptimizer, moves, without_rows
 
 # %% ../../nbs/optim/asgld.ipynb #2d7c7ffa
 def gradient_moments(

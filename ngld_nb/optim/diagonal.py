@@ -9,7 +9,9 @@ __all__ = ['SGLD', 'PSGLD']
 from torch import Tensor, nn
 
 from ..checks import real
-from .sampler import Block, Params, Sampler
+from .blocks import Block
+from .sampler import Sampler
+from .seeded import Params
 from ..preconditioners.rmsprop import RMSprop
 
 # %% ../../nbs/optim/diagonal.ipynb #1873795d

@@ -11,7 +11,9 @@ from typing import Any
 from torch import nn
 
 from ..langevin.rules import thermostat
-from .sampler import Block, Params, Sampler, moves
+from .blocks import Block
+from .sampler import Sampler
+from .seeded import Params, moves
 
 # %% ../../nbs/optim/momentum.ipynb #baeb15a6
 class SGHMC(Sampler):

@@ -20,11 +20,11 @@ import pandas as pd
 from ..checks import named_classes, whole
 from ..methods import method_of
 from ..metrics.inputs import Floats
-from ..optim.sampler import Diverged
+from ..optim.seeded import Diverged
 from .collection import Posterior
-from .evidence import targets_in
 from .fitting import fit
 from .scores import RESAMPLES, resampled
+from .tally import targets_in
 from ..target.data import as_source, reader_of
 from ..target.starts import MakeModel
 

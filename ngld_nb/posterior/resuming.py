@@ -18,6 +18,7 @@ import torch
 
 from ..files import locked
 from ..methods import Method, State
+from .opening import from_folder
 from .records import digests
 from .samples import Samples, is_taken, sample_path
 from .storage import Run, read, write
@@ -51,7 +52,7 @@ def earlier_run(folder: Path | None, run: Run) -> Samples | None:
     """What the same call has left in `folder`, if anything."""
     if folder is None or not is_taken(folder):
         return None
-    samples = Samples.open(folder)
+    samples = from_folder(folder)
     check_same_run(folder, samples.header.run, run)
     return samples
 
@@ -60,13 +61,13 @@ def call_in(folder: Path | None) -> dict[str, Any]:
     """That of the run in `folder`; empty if there is none."""
     if folder is None or not is_taken(folder):
         return {}
-    run = Samples.open(folder).header.run
+    run = from_folder(folder).header.run
     return {} if run is None else run["call"]
 
 
 def units_in(folder: Path | None) -> Units | None:
     """Those of the run in `folder`, if there is one."""
-    return Samples.open(folder).header.units if folder and call_in(folder) else None
+    return from_folder(folder).header.units if folder and call_in(folder) else None
 
 
 def began_on_all_rows(folder: Path | None) -> bool:

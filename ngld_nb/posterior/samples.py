@@ -9,10 +9,9 @@ __all__ = ['PathLike', 'sample_path', 'count_samples', 'is_taken', 'Samples']
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
 
 from ..files import Damaged
-from .storage import Header, Sample, header_from, read, write, written
+from .storage import Header, Sample, read, write, written
 from ..target.network import Tensors
 
 # %% ../../nbs/posterior/samples.ipynb #b8cc96f7
@@ -46,7 +45,7 @@ class Samples:
         self.frozen: Tensors = {}
         self.folder = None if folder is None else Path(folder).expanduser().absolute()
         self.count = 0
-        self._held: list[Sample] = []
+        self.held: list[Sample] = []  # if there is no folder
         if self.folder is not None:
             if is_taken(self.folder):
                 raise ValueError(
@@ -54,33 +53,6 @@ class Samples:
                     "Open them with Posterior.load, or choose another folder."
                 )
             self.folder.mkdir(parents=True, exist_ok=True)
-
-    @classmethod
-    def open(cls, path: Path, mmap: bool = False) -> Self:
-        """Those of a file, or of a folder, where they stay."""
-        if not path.is_dir():
-            content = read(path, "samples", mmap)
-            if "posterior" not in content:
-                raise ValueError(f"{path} is one sample of a posterior. Pass its whole folder.")
-            samples = cls(header_from(content["posterior"]))
-            samples.frozen, samples._held = content["frozen"], content["samples"]
-            samples.count = len(samples._held)
-            return samples
-        if not is_taken(path):
-            raise ValueError(f"{path} holds no samples. Pass a posterior's file or its folder.")
-        named = (path / "posterior.pt").exists()  # in format 1, every sample has the header
-        content = read(path / "posterior.pt" if named else sample_path(path, 0))
-        if "posterior" not in content:
-            raise Damaged(f"{path / 'posterior.pt'} is missing.")
-        samples = cls(header_from(content["posterior"]))
-        samples.folder, samples.count = path.absolute(), count_samples(path)
-        if samples.header.run and samples.count < samples.header.run["kept"]:
-            raise Damaged(f"{sample_path(path, samples.count)} is missing.")
-        if named and not (path / "frozen.pt").exists():
-            raise Damaged(f"{path / 'frozen.pt'} is missing.")
-        if named:
-            samples.frozen = read(path / "frozen.pt", "frozen")["frozen"]
-        return samples
 
     def begin(self, frozen: Tensors) -> None:
         """Keep `frozen`, and the header as it now is."""
@@ -102,7 +74,7 @@ class Samples:
             self.header.varying += new
             self.update_header()
         if self.folder is None:
-            self._held.append(sample)
+            self.held.append(sample)
         else:
             write(sample_path(self.folder, self.count), samples=[sample])
         self.count += 1
@@ -117,7 +89,7 @@ class Samples:
 
     def __getitem__(self, index: int) -> Sample:
         if self.folder is None:
-            return self._held[index]
+            return self.held[index]
         sample: Sample = read(sample_path(self.folder, index), "samples", mmap=True)["samples"][0]
         return sample
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from ..optim.sampler import Diverged
+from ..optim.seeded import Diverged
 from .calibrating import from_all_over, votes_of
 from .sharpness import clear_sharpness
 from .skill import held_out_score, log_likelihoods

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...optim.sampler import gradient_of
+from ...optim.seeded import gradient_of
 from ...preconditioners.kfac import eigen, factor, rotate, unrotate
 from ...preconditioners.layers import Layer, by_position, join
 from .replica import KroneckerReplica, descend, gradient_matrix

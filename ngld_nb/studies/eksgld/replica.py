@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...checks import real, whole
-from ...optim.sampler import SeededOptimizer, gradient_of, moves
+from ...optim.seeded import SeededOptimizer, gradient_of, moves
 from ...preconditioners.layers import Layer, join, kronecker_layers, split
 from ...preconditioners.recorder import Recorder, statistics
 

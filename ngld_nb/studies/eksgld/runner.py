@@ -16,7 +16,7 @@ import torch
 
 from ...checks import choice
 from ...files import Damaged, read_checkpoint, write_checkpoint
-from ...optim.sampler import Diverged
+from ...optim.seeded import Diverged
 from ...runs.machine import pick_device, provenance, repeatable
 from ...runs.progress import Progress, say
 from ...runs.settings import PathLike, Settings

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ...metrics import accuracy, nll
-from ...optim.sampler import Diverged
+from ...optim.seeded import Diverged
 from .batches import Batches
 from .config import TASKS, Config, member_steps, step_factor
 from .data import Data
