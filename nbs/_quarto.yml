@@ -283,6 +283,10 @@ website:
               - compiled/mlp.ipynb
               - compiled/gliding.ipynb
               - compiled/target.ipynb
+              - compiled/convnets.ipynb
+              - compiled/windows.ipynb
+              - compiled/pooling.ipynb
+              - compiled/deferring.ipynb
           - section: The EKSGLD study
             contents:
               - studies/eksgld/sources.ipynb

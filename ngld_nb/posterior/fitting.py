@@ -20,6 +20,7 @@ from tqdm import tqdm
 
 from ..checks import real, whole
 from ..compiled import is_float_table
+from ..compiled.convnets import quickest_target
 from ..methods import Method, method_of
 from ngld_nb.posterior.arguments import (
     checked_calibrate,
@@ -46,7 +47,6 @@ from .samples import PathLike, Samples
 from .storage import Run
 from .tempering import Setting, with_setting
 from ..target import Problem, assemble
-from ..target.layout import target_for_images
 from ..target.likelihoods import OwnLikelihood, likelihood_of
 from ..target.loaders import seeded
 from ..target.network import Forward, sampling_mode
@@ -185,7 +185,7 @@ def carry_out(
     if kept is not None:
         run = kept.header.run or run
     with threads(run["threads"]), sampling_mode(problem.network.model, problem.target.learners):
-        problem = replace(problem, target=target_for_images(problem.target, problem.weights))
+        problem = replace(problem, target=quickest_target(problem.target, problem.weights))
         shape = shape_of_run(problem, explorer, run, kept is None, workers)
         make = partial(method_for, explorer, shape, call)
         if kept is None:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, Independent
 
+from ..compiled.convnets import quickest_network
 from .classes import ClassPrediction, LabelPrediction, mixed
 from .predictions import GaussianPrediction, NumberPrediction
 from .samples import Samples
@@ -24,7 +25,6 @@ from .sizes import resized_noise, resized_row, resized_scale
 from .tangent import output_of
 from ..target.batches import Inputs
 from ..target.heads import Shortcut, shortcut
-from ..target.layout import network_for_images
 from ..target.likelihoods import Likelihood, per_output
 from ..target.likelihoods.gaussian import Gaussian
 from ..target.network import Network, with_rows
@@ -34,7 +34,7 @@ def quickest(samples: Samples, network: Network, inputs: Inputs) -> tuple[Networ
     """How to run `samples` on the like of `inputs`. For a few, it is not worth finding out."""
     if len(samples) <= 4:
         return network, None
-    network = network_for_images(network, inputs)
+    network = quickest_network(network, inputs)
     if not samples.frozen:
         return network, None
     return network, shortcut(network, samples.header.varying, inputs, cut=True)
