@@ -84,7 +84,8 @@ class PooledConvolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, w: Tensor, border: Pair) -> Tensor:
         frame = frame_of(x.shape[1:], w.shape[2:], border)
-        y = x.new_empty(len(x), frame.rows, frame.columns, len(w)).movedim(-1, 1)
+        shape = len(x), len(w), frame.rows, frame.columns
+        y = torch.empty(shape, dtype=x.dtype, device="cpu", memory_format=torch.channels_last)
         xs, ys = groups_in(x), groups_in(y)
         winners = x.new_empty(len(xs), y[0].numel() * WIDE).numpy()
         matrix = w.detach().flatten(1).contiguous().numpy()

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, Independent
 
-from ..compiled.convnets import quickest_network
+from ..compiled.convnets import can_fuse, fused
 from .classes import ClassPrediction, LabelPrediction, mixed
 from .predictions import GaussianPrediction, NumberPrediction
 from .samples import Samples
@@ -25,16 +25,19 @@ from .sizes import resized_noise, resized_row, resized_scale
 from .tangent import output_of
 from ..target.batches import Inputs
 from ..target.heads import Shortcut, shortcut
+from ..target.layout import network_for_images
 from ..target.likelihoods import Likelihood, per_output
 from ..target.likelihoods.gaussian import Gaussian
 from ..target.network import Network, with_rows
 
 # %% ../../nbs/posterior/outputs.ipynb #5c8f3dad
-def quickest(samples: Samples, network: Network, inputs: Inputs) -> tuple[Network, Shortcut | None]:
-    """How to run `samples` on the like of `inputs`. For a few, it is not worth finding out."""
-    if len(samples) <= 4:
+def quickest(
+    samples: Samples, network: Network, batch: Inputs, inputs: Inputs
+) -> tuple[Network, Shortcut | None]:
+    """How to run `samples` on the like of `batch`, of which `inputs` are a few rows."""
+    if len(samples) <= 4:  # it is not worth finding out
         return network, None
-    network = quickest_network(network, inputs)
+    network = fused(network) if can_fuse(network, batch) else network_for_images(network, inputs)
     if not samples.frozen:
         return network, None
     return network, shortcut(network, samples.header.varying, inputs, cut=True)

@@ -131,7 +131,7 @@ class Predictor:
             if self._tried is not self.model:
                 try_out(samples, self._likelihood, network, few)
                 self._tried = self.model
-            network, short = quickest(samples, network, few)
+            network, short = quickest(samples, network, inputs, few)
             yield (
                 first,
                 (
