@@ -1434,6 +1434,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                          'ngld_nb.posterior.sizes.resized_scale': ( 'posterior/sizes.html#resized_scale',
                                                                                     'ngld_nb/posterior/sizes.py')},
             'ngld_nb.posterior.skill': { 'ngld_nb.posterior.skill.gains': ('posterior/skill.html#gains', 'ngld_nb/posterior/skill.py'),
+                                         'ngld_nb.posterior.skill.hedged': ('posterior/skill.html#hedged', 'ngld_nb/posterior/skill.py'),
                                          'ngld_nb.posterior.skill.held_out_score': ( 'posterior/skill.html#held_out_score',
                                                                                      'ngld_nb/posterior/skill.py'),
                                          'ngld_nb.posterior.skill.is_clear': ( 'posterior/skill.html#is_clear',

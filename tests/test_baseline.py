@@ -8,7 +8,7 @@ from test_fit_inputs import X, quick
 from test_verdict import around
 from torch import nn
 
-from ngld_nb import Posterior
+from ngld_nb import Posterior, fit
 
 
 def blind(output, likelihood, noise=None):
@@ -68,3 +68,18 @@ def test_targets_that_never_vary_are_nothing_learnt():
         post = quick(lambda: nn.Linear(4, 11), (X, y[:200]), likelihood="gaussian", steps=600)
     found = post.diagnose(X, y=y[200:])
     assert "learnt" in found.failed and abs(found.gain) < 0.1
+
+
+def test_a_sure_classifier_on_batches_is_not_called_useless(recwarn):
+    """Rare features are large once standardised, and the chain strays from the rows with one."""
+    y = torch.arange(1500) % 2
+    common = torch.randn(1500, 5) + 3 * y[:, None]
+    x = torch.cat([common, (torch.rand(1500, 90) < 0.003).float()], 1)
+
+    def make():
+        return nn.Sequential(nn.Linear(95, 16), nn.ReLU(), nn.Linear(16, 2))
+
+    options = {"steps": 600, "chains": 2, "batch_size": 32, "prior": 3, "progress": False}
+    post = fit(make, (x[:1000], y[:1000]), **options)
+    assert post.predict(x[1000:]).report(y[1000:])["accuracy"] > 0.95
+    assert not [w for w in recwarn if "no better" in str(w.message)]
