@@ -17,7 +17,7 @@ from ngld_nb.compiled.pooling import pooled_convolution
 from ngld_nb.posterior.records import threads
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # the runs are too short to learn
-QUICK = {"steps": 100, "chains": 1, "samples": 5, "batch_size": 32, "progress": False}
+QUICK = {"steps": 100, "chains": 1, "samples": 20, "batch_size": 32, "progress": False}
 
 
 @pytest.fixture(autouse=True)
@@ -198,7 +198,7 @@ def test_the_watcher_changes_no_output_and_no_gradient(name):
         with watcher:
             return block(x, w)
 
-    x, w = torch.randint(-2, 3, (33, 2, 9, 9)) / 2, torch.randint(-2, 3, (4, 2, 3, 3)) / 2
+    x, w = torch.randint(-2, 3, (31, 2, 9, 9)) / 2, torch.randint(-2, 3, (4, 2, 3, 3)) / 2
     leaves = x.requires_grad_(), w.requires_grad_()
     found, expected = with_gradients(watched, *leaves), with_gradients(block, *leaves)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
@@ -244,7 +244,7 @@ def uncompiled(monkeypatch, job):
 @pytest.mark.parametrize("method", ["langevin", "hmc", "swag", "laplace"])
 def test_a_fit_runs_on_the_kernels_and_predicts_as_torch_does(method, calls, monkeypatch):
     x, y = images()
-    post = fit(Net, (x, y), method=method, **QUICK)
+    post = fit(Net, (x, y), method=method, validation=(x, y), **QUICK | {"steps": 300})
     assert sum(calls) >= 50
     calls.clear()
     probs = post.predict(x).probs
@@ -270,6 +270,25 @@ def with_its_own_slope(conv, x):
     return y + slope.square().mean((1, 2, 3), keepdim=True)
 
 
+class Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, z):
+        return (16 * z).round() / 16
+
+    @staticmethod
+    def backward(ctx, slope):
+        return slope
+
+
+def in_training(function):
+    return lambda conv, x: pool(function(conv(x)) if conv.training else conv(x))
+
+
+def shifted_in_place(conv, x):
+    y = pool(conv(x).relu())
+    return y.add_(0.1) if conv.training else y
+
+
 BLOCKS = {  # and whether the model is then fitted on the kernels
     "plain": (lambda conv, x: pool(F.relu(conv(x))), True),
     "checkpointed": (
@@ -278,6 +297,12 @@ BLOCKS = {  # and whether the model is then fitted on the kernels
     ),
     "a function of its own": (lambda conv, x: Doubled.apply(conv(x)), False),
     "a second derivative": (with_its_own_slope, False),
+    "a function of its own in training": (in_training(Rounded.apply), False),
+    "checkpointed in training": (
+        in_training(partial(checkpoint, torch.tanh, use_reentrant=False)),
+        False,
+    ),
+    "changed in place in training": (shifted_in_place, True),
 }
 
 
@@ -286,12 +311,27 @@ def test_training_ends_at_the_same_function(block, compiles, calls, monkeypatch)
     x, y = images()
 
     def trained():
-        options = QUICK | {"method": "ensemble", "prior": 1}
+        options = QUICK | {"method": "ensemble", "prior": 1, "validation": (x, y)}
         return fit(lambda: Net(block), (x, y), **options).predict(x).probs
 
     probs = trained()
     assert (len(calls) >= QUICK["steps"]) == compiles
     torch.testing.assert_close(probs, uncompiled(monkeypatch, trained), atol=1e-3, rtol=0)
+
+
+def test_dropout_after_the_pooling_trains_on_the_kernels(calls):
+    def block(conv, x):
+        return F.dropout(pool(conv(x).relu()), training=conv.training, inplace=True)
+
+    fit(lambda: Net(block), images(), method="ensemble", prior=1, validation=images(), **QUICK)
+    assert sum(calls) >= QUICK["steps"]
+
+
+def test_a_head_on_a_frozen_network_predicts_without_a_trial_of_the_kernels(calls):
+    x, y = images()
+    post = fit(Net, (x, y), params="last_layer", **QUICK | {"steps": 300})
+    calls.clear()
+    assert len(post) == 20 and len(post.predict(x).probs) == len(x) and not calls
 
 
 def test_torch_takes_over_if_the_kernels_do_not_compile(calls, monkeypatch):

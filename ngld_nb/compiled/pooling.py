@@ -107,7 +107,7 @@ class PooledConvolution(torch.autograd.Function):
     def backward(ctx: Any, at_y: Tensor) -> tuple[Tensor | None, Tensor, None]:
         (x, w), frame = ctx.saved_tensors, ctx.frame
         z_shape = len(w), 2 * frame.rows, 2 * frame.columns
-        deltas = frame_of(z_shape, (1, 1))
+        delta_frame = frame_of(z_shape, patch=(1, 1))  # one tap for each channel
         transposed = w.detach().flatten(1).T.contiguous().numpy()
         at_x = torch.empty_like(x) if ctx.needs_input_grad[0] else None
         xs, at_ys, at_xs = groups_in(x), groups_in(at_y), [] if at_x is None else groups_in(at_x)
@@ -119,11 +119,11 @@ class PooledConvolution(torch.autograd.Function):
             for g in groups:
                 inputs.read(xs[g])
                 slopes.read(at_ys[g])
-                unpooled(slopes.flat, ctx.winners[g], deltas, delta)
-                weight_gradient(inputs.flat, frame, delta, deltas, at_ws[g])
+                unpooled(slopes.flat, ctx.winners[g], delta_frame, delta)
+                weight_gradient(inputs.flat, frame, delta, delta_frame, at_ws[g])
                 if at_xs:
                     at_inputs.flat[:] = 0
-                    input_gradient(delta, deltas, transposed, at_inputs.flat, frame)
+                    input_gradient(delta, delta_frame, transposed, at_inputs.flat, frame)
                     at_inputs.write(at_xs[g])
 
         in_shares(work, len(xs), 4 * at_y.numel() * len(frame.taps))

@@ -99,7 +99,7 @@ def largest(z: Four) -> tuple[Pack, Pack]:
     best, winner = z[0], filled(0.0)
     for number in range(1, 4):
         winner = at_least(winner, gate(z[number] - best, filled(float(number))))
-        best = at_least(best, z[number]) + 0 * z[number]
+        best = at_least(best, z[number]) + 0 * z[number]  # the product passes on a NaN
     return best, winner
 
 
@@ -128,15 +128,16 @@ def unpooled(slopes: Array, winners: Array, frame: Frame, delta: Array) -> None:
                 corner = plane + corner_of(frame, row, column)
                 for number, place in enumerate(window(frame)):
                     distance = winner - number
-                    store(delta, corner + place, gate(1 - distance * distance, slope))
+                    has_won = 1 - distance * distance  # positive only at a distance of 0
+                    store(delta, corner + place, gate(has_won, slope))
                 at += WIDE
 
 # %% ../../nbs/compiled/windows.ipynb #aab4301a
 @kernel
-def weight_gradient(x: Array, frame: Frame, delta: Array, deltas: Frame, out: Array) -> None:
-    """Fill `out` `(outputs, taps)`, from `x` in its `frame` and `delta` in `deltas`."""
+def weight_gradient(x: Array, frame: Frame, delta: Array, delta_frame: Frame, out: Array) -> None:
+    """Fill `out` `(outputs, taps)`, from `x` in its `frame` and `delta` in `delta_frame`."""
     outputs, count = out.shape
-    t, planes, last = frame.taps, deltas.taps, count - 1
+    t, planes, last = frame.taps, delta_frame.taps, count - 1
     for k in range(0, count, 4):
         taps = t[k], t[min(k + 1, last)], t[min(k + 2, last)], t[min(k + 3, last)]
         for o in range(0, outputs, 3):
@@ -145,7 +146,7 @@ def weight_gradient(x: Array, frame: Frame, delta: Array, deltas: Frame, out: Ar
             for row in range(2 * frame.rows):
                 for across in range(0, 2 * frame.columns * WIDE, WIDE):
                     pixels = four_at(x, row * frame.line + across, taps)
-                    at = row * deltas.line + across
+                    at = row * delta_frame.line + across
                     first = plus(first, load_wide(delta, at + a), pixels)
                     second = plus(second, load_wide(delta, at + b), pixels)
                     third = plus(third, load_wide(delta, at + c), pixels)
@@ -156,12 +157,12 @@ def weight_gradient(x: Array, frame: Frame, delta: Array, deltas: Frame, out: Ar
 
 # %% ../../nbs/compiled/windows.ipynb #85135402
 @kernel
-def input_gradient(delta: Array, deltas: Frame, w: Array, out: Array, frame: Frame) -> None:
-    """Add it to `out`. `w` is `(taps, outputs)`."""
+def input_gradient(delta: Array, delta_frame: Frame, w: Array, out: Array, frame: Frame) -> None:
+    """Add that gradient to `out`. `w` is `(taps, outputs)`."""
     for row in range(frame.rows):
         for column in range(frame.columns):
             for k in range(0, len(w), 3):
-                sums = tile(delta, deltas, corner_of(deltas, row, column), w, k)
+                sums = tile(delta, delta_frame, corner_of(delta_frame, row, column), w, k)
                 for i in range(min(3, len(w) - k)):
                     corner = corner_of(frame, row, column) + frame.taps[k + i]
                     for number, place in enumerate(window(frame)):

@@ -185,7 +185,8 @@ def carry_out(
     if kept is not None:
         run = kept.header.run or run
     with threads(run["threads"]), sampling_mode(problem.network.model, problem.target.learners):
-        problem = replace(problem, target=quickest_target(problem.target, problem.weights))
+        quick = quickest_target(problem.target, problem.weights, explorer.trains)
+        problem = replace(problem, target=quick)
         shape = shape_of_run(problem, explorer, run, kept is None, workers)
         make = partial(method_for, explorer, shape, call)
         if kept is None:

@@ -37,10 +37,11 @@ def quickest(
     """How to run `samples` on the like of `batch`, of which `inputs` are a few rows."""
     if len(samples) <= 4:  # it is not worth finding out
         return network, None
-    network = fused(network) if can_fuse(network, batch) else network_for_images(network, inputs)
-    if not samples.frozen:
-        return network, None
-    return network, shortcut(network, samples.header.varying, inputs, cut=True)
+    quick = network_for_images(network, inputs)
+    short = shortcut(quick, samples.header.varying, inputs, cut=True) if samples.frozen else None
+    if short is None and len(samples) >= 20 and can_fuse(network, batch):
+        return fused(network), None
+    return quick, short
 
 # %% ../../nbs/posterior/outputs.ipynb #75d08b57
 def outputs_of(
