@@ -93,7 +93,7 @@ def cora(root: Path, seed: int, steps: int | None) -> pd.DataFrame:
 def lenet(root: Path, seed: int, steps: int | None) -> pd.DataFrame:
     """All of CIFAR-10."""
     task = tasks.cifar(root)
-    call = {"chains": 2, "steps": 3800}
+    call = {"chains": 2, "steps": 6400}
     sampler = entrants(task, seed, steps, {"langevin": call})["langevin"]
     return contest(
         task, {"langevin": sampler, "4 SGD runs": partial(rivals.sgd_ensemble, task, seed, steps)}
