@@ -3378,6 +3378,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'ngld_nb/target/network.py'),
                                         'ngld_nb.target.network.tensors_of': ( 'target/network.html#tensors_of',
                                                                                'ngld_nb/target/network.py'),
+                                        'ngld_nb.target.network.uncompiled': ( 'target/network.html#uncompiled',
+                                                                               'ngld_nb/target/network.py'),
                                         'ngld_nb.target.network.unwrapped': ('target/network.html#unwrapped', 'ngld_nb/target/network.py'),
                                         'ngld_nb.target.network.usual_call': ( 'target/network.html#usual_call',
                                                                                'ngld_nb/target/network.py'),

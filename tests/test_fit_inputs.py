@@ -598,3 +598,15 @@ def test_a_sequential_that_is_only_a_list_of_layers_is_not_cut():
         return Custom(forward, layers=nn.Sequential(frozen, nn.Conv1d(3, 3, 1), nn.Linear(12, 2)))
 
     assert accuracy(quick(make(), (X, Y))) > 0.9
+
+
+@pytest.mark.parametrize("method", ["langevin", "laplace"])
+def test_a_compiled_part_gives_the_plain_model_s_samples(method):
+    def probs(wrap):
+        def make():
+            return nn.Sequential(wrap(nn.Sequential(nn.Linear(4, 8), nn.GELU())), nn.Linear(8, 2))
+
+        return quick(make, (X, (X[:, 0] > 0).long()), method=method).predict(X).probs
+
+    compiled = probs(lambda part: torch.compile(part, backend="aot_eager", fullgraph=True))
+    assert torch.equal(compiled, probs(lambda part: part))

@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['Tensors', 'Forward', 'unwrapped', 'plain_name', 'tensors_of', 'usual_call', 'with_rows', 'Network', 'first_output',
-           'evaluating', 'sampling_mode']
+           'uncompiled', 'evaluating', 'sampling_mode']
 
 # %% ../../nbs/target/network.ipynb #d8ed3300
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -130,6 +131,14 @@ def first_output(network: Network, inputs: Inputs, advice: str = "") -> Tensor:
         ) from error
 
 # %% ../../nbs/target/network.ipynb #cbd66a9c
+def uncompiled() -> AbstractContextManager[Any]:
+    """Within it, `torch.compile` does nothing. If no one has used that, it is not even loaded."""
+    if "torch._dynamo" not in sys.modules:
+        return nullcontext()
+    stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+    return stance
+
+
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode, without gradients."""
@@ -138,7 +147,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     try:
         model.eval()
         torch.backends.mha.set_fastpath_enabled(False)
-        with torch.no_grad():
+        with torch.no_grad(), uncompiled():
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast)
