@@ -193,6 +193,7 @@ website:
               - target/loaders.ipynb
               - target/units.ipynb
               - target/preparation.ipynb
+              - target/structure.ipynb
               - target/network.ipynb
               - target/probes.ipynb
               - target/vetting.ipynb

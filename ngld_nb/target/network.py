@@ -125,6 +125,8 @@ def first_output(network: Network, inputs: Inputs, advice: str = "") -> Tensor:
             f"{name}: {tuple(part.shape)} {part.dtype}" if isinstance(part, Tensor) else name
             for name, part in parts_of(inputs).items()
         )
+        if "does not require grad" in str(error):
+            advice = "A model that calls autograd.grad must do so within torch.enable_grad()."
         raise ValueError(
             f"The model fails on these inputs ({shapes}): {error}. "
             f"Check that they are what its forward takes. {advice}".strip()

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['is_table', 'first_units', 'checked_law', 'usual_batch_size', 'Scaling', 'Prepared', 'settle_x', 'in_units',
-           'carries_inputs', 'scaling_for', 'warn_of_large_inputs', 'settle_y', 'prepare', 'held_out']
+           'scaling_for', 'warn_of_large_inputs', 'warn_of_gate', 'without_offsets', 'settle_y', 'prepare', 'held_out']
 
 # %% ../../nbs/target/preparation.ipynb #59e512bf
 import math
@@ -19,17 +19,16 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from .batches import Batch, Reader, is_sparse, take
 from .data import Data, allow_for_loader, as_source, epochs_of, reader_of, survey
-from .heads import names_in
 from .likelihoods import IGNORED, Likelihood, has_labels, shape_of, unchecked
 from .network import Network, first_output, with_rows
 from ngld_nb.target.probes import (
-    FAILURES,
     code_columns,
     large_values_reach_a_layer,
     needed_floats,
     numeric_columns,
     output_range,
 )
+from .structure import carries_inputs, is_gated, offset_columns
 from .units import Moments, Units, robust_pooled, shared_axes
 
 # %% ../../nbs/target/preparation.ipynb #a6892ee0
@@ -123,20 +122,6 @@ def in_units(raw: Data, units: Units, network: Network) -> Data:
     )
 
 # %% ../../nbs/target/preparation.ipynb #9141a81c
-def carries_inputs(network: Network, likelihood: Likelihood, batch: Batch) -> bool:
-    """Whether the model gives outputs in the targets' own units, even without its weights."""
-    weights = [weight for weight in network.model.parameters() if (weight != 1).any()]
-    zeros = {name: torch.zeros_like(network.tensors[name]) for name in names_in(network, weights)}
-    try:
-        carried = likelihood.centre(with_rows(network(zeros, batch.inputs), batch.rows))
-    except (*FAILURES, ArithmeticError):  # it may solve by a matrix, or divide by a width
-        return False
-    carried, y = (part.cpu().double().reshape(batch.rows, -1) for part in (carried, batch.y))
-    variance = y.var(0, correction=0).mean()
-    near = (carried - y).square().mean() < 4 * variance
-    return bool(near and carried.square().mean() > variance.clamp(min=1) / 100)
-
-
 def scaling_for(
     network: Network, likelihood: Likelihood, batch: Batch, scaling: Scaling
 ) -> Scaling:
@@ -169,6 +154,27 @@ def warn_of_large_inputs(network: Network, batch: Batch) -> None:
         )
 
 
+def warn_of_gate(network: Network, batch: Batch) -> None:
+    """For a table whose targets are centred."""
+    if is_gated(network, batch.inputs):
+        warnings.warn(
+            "The model multiplies its output by something that depends on its inputs, but fit "
+            "centres y, so an output of 0 stands for the mean of y. If the model works in the "
+            "data's own units, pass standardise=False and a prior, such as prior=1.",
+            stacklevel=2,
+        )
+
+
+def without_offsets(
+    scalable: Tensor, network: Network, table: Tensor, begun: Units | None
+) -> Tensor:
+    """The `scalable` columns that are no offset, or that a run has `begun` to scale."""
+    offsets = offset_columns(network, table)
+    if begun is not None and begun.x_std is not None and begun.x_std.shape == offsets.shape:
+        offsets &= begun.x_std == 1
+    return scalable & ~offsets
+
+
 def settle_y(units: Units, mean: Tensor, std: Tensor, scaling: Scaling) -> None:
     """Put into `units` the scales of the targets, if they are to have any."""
     begun = scaling.begun
@@ -199,6 +205,8 @@ def prepare(
     ready = units.batch(first, network)
     law = checked_law(network, likelihood, ready)
     scales_x = scaling.x and scalable is not None
+    if scaling.x and scalable is not None and not likelihood.has_units:
+        scalable = without_offsets(scalable, network, ready.inputs, scaling.begun)
     if scaling.y and not scales_x and carries_inputs(network, likelihood, ready):
         scaling = replace(scaling, y=False)
     scaling = scaling_for(network, likelihood, ready, scaling)
@@ -233,6 +241,8 @@ def prepare(
     probe = units.batch(first, network)
     if scaling.x and scalable is None:
         warn_of_large_inputs(network, probe)
+    if units.y_mean is not None and scalable is not None:
+        warn_of_gate(network, probe)
     return Prepared(in_units(raw, units, network), probe, reader, units, variance)
 
 # %% ../../nbs/target/preparation.ipynb #2901896c

@@ -93,10 +93,10 @@ def default_variances(network: Network, groups: list[Group], inputs: Inputs) -> 
         x, w = arguments[0] if arguments else None, next(layer.parameters())
         if not (isinstance(x, Tensor) and x.is_floating_point() and isinstance(output, Tensor)):
             return None
-        q = float(x.float().square().sum()) / max(x.numel(), 1)
+        q = float(x.detach().float().square().sum()) / max(x.numel(), 1)
         bias = len(groups[numbers[id(w)]].names) - 1
         found[numbers[id(w)]] = v = GAIN / (w[0].numel() * (min(4 * q, 1) or 1) + bias)
-        size = float(w.float().square().mean())
+        size = float(w.detach().float().square().mean())
         return output * max(v / size, 1) ** 0.5 if size else None
 
     leaves = [layer for layer in network.model.modules() if not list(layer.children())]

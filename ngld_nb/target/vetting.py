@@ -41,7 +41,8 @@ def check_model(
     if not reaches_output(network, sampled, inputs):
         raise ValueError(
             "The output has no gradient in any sampled weight. Check params=, and that the model "
-            "does not detach its output or run under no_grad."
+            "does not detach its output or run under no_grad. It runs in evaluation mode, so any "
+            "autograd.grad within it needs create_graph=True there too."
         )
 
 # %% ../../nbs/target/vetting.ipynb #2d67f458

@@ -1,0 +1,128 @@
+"""Models that work in the data's own units, and fits that pass through their rows."""
+
+import pytest
+import torch
+from test_fit_inputs import Custom
+from torch import nn
+
+from ngld_nb import fit
+from ngld_nb.methods.langevin import Langevin
+from ngld_nb.target import preparation
+
+QUICK = {"steps": 600, "chains": 1, "samples": 20, "progress": False}
+GAUSSIAN = QUICK | {"likelihood": "gaussian"}
+
+
+def mlp(inputs, outputs=1, width=16):
+    return nn.Sequential(nn.Linear(inputs, width), nn.Tanh(), nn.Linear(width, outputs))
+
+
+def with_exposure():
+    return Custom(lambda m, x: m.net(x[:, :1]) + x[:, 1:], net=nn.Linear(1, 1))
+
+
+def counts():
+    x = torch.stack([100 + 10 * torch.randn(200), 5 * torch.rand(200)], 1)
+    return x, torch.poisson((0.05 * (x[:, 0] - 100) + x[:, 1]).exp())
+
+
+def test_an_exposure_keeps_its_scale_and_the_other_columns_get_theirs():
+    post = fit(with_exposure, counts(), likelihood="poisson", **QUICK)
+    new = torch.tensor([[100.0, 1.0], [100.0, 4.0], [110.0, 4.0]])
+    expected = torch.tensor([1.0, 4.0, 4.5]).exp()
+    torch.testing.assert_close(post.predict(new).mean.flatten(), expected, rtol=0.1, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_run_that_began_by_scaling_an_offset_goes_on_so(tmp_path, monkeypatch):
+    data, advance = counts(), Langevin.advance
+
+    def run(**options):
+        return fit(with_exposure, data, likelihood="poisson", **QUICK | options).draws(data[0])
+
+    def interrupted(method, state):
+        if state["step"] == 300:
+            raise KeyboardInterrupt
+        return advance(method, state)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(preparation, "without_offsets", lambda scalable, *_: scalable)
+        whole = run()
+        patch.setattr(Langevin, "advance", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            run(folder=tmp_path)
+    assert torch.equal(run(folder=tmp_path), whole)
+
+
+def test_a_classifier_by_distances_has_no_offsets():
+    def make():
+        centres = nn.Parameter(torch.randn(2, 2))
+        return Custom(lambda m, x: -(x[:, None] - m.centres).square().sum(2), centres=centres)
+
+    y = torch.arange(100) % 2
+    x = 500 + torch.randn(100, 2) + 4 * y[:, None]
+    assert fit(make, (x, y), **QUICK).predict(x).report(y)["accuracy"] > 0.95
+
+
+def test_a_solver_whose_path_leaves_its_start_gets_y_as_it_is():
+    def solve(slope, z):
+        for _ in range(3):
+            z = z + 0.5 * slope(z)
+        return z
+
+    x = 1 + 2 * torch.rand(80, 2)
+    y = solve(lambda z: z @ torch.tensor([[-0.3, -1.5], [1.5, -0.3]]), x)
+
+    def make():
+        return Custom(lambda m, x: solve(m.net, x), net=nn.Linear(2, 2))
+
+    post = fit(make, (x, y + 0.05 * torch.randn(80, 2)), standardise=False, **GAUSSIAN)
+    assert (post.predict(x).mean - y).square().mean().sqrt() < 0.05
+    torch.testing.assert_close(post.model(x), post.draws(x)[0, -1])
+
+
+def test_a_boundary_that_centring_would_move_is_warned_of(recwarn):
+    x = torch.rand(60, 1)
+    data = x, (torch.pi * x).sin() + 0.02 * torch.randn(60, 1)
+
+    def make():
+        return Custom(lambda m, x: x * (1 - x) * m.net(x), net=mlp(1))
+
+    post = fit(make, data, standardise=False, prior=1, **GAUSSIAN)
+    assert not post.predict([[0.0], [1.0]]).mean.any()
+    assert not [w for w in recwarn if "centres y" in str(w.message)]
+    with pytest.warns(UserWarning, match="an output of 0 stands for the mean"):
+        fit(make, data, standardise=False, **GAUSSIAN)
+
+
+def force(model, x, tracked=True, differentiable=True):
+    with torch.set_grad_enabled(tracked):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(model(x).sum(), x, create_graph=differentiable)[0]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"), [("tracked", "enable_grad"), ("differentiable", "create_graph=True")]
+)
+def test_a_force_that_autograd_cannot_reach_says_why(mistake, advice):
+    def forward(model, x):
+        return force(model, x, **{mistake: False})
+
+    with pytest.raises(ValueError, match=advice):
+        fit(lambda: mlp(2), (torch.randn(20, 2), torch.randn(20, 2)), forward=forward, **GAUSSIAN)
+
+
+@pytest.mark.parametrize(
+    ("options", "memorises"), [({"temperature": 0.1}, True), ({"method": "map"}, True), ({}, False)]
+)
+def test_a_fit_that_takes_its_noise_for_zero_is_warned_of(options, memorises, recwarn):
+    x = torch.randn(700, 20)
+    y = x[:, 0] + 2 * torch.randn(700)
+
+    def make():
+        return nn.Sequential(nn.Linear(20, 20), nn.ReLU(), nn.Linear(20, 1))
+
+    post = fit(make, (x[:200], y[:200]), **GAUSSIAN | {"steps": 2000} | options)
+    low, high = (end.flatten() for end in post.predict(x[200:]).interval())
+    assert bool(((low < y[200:]) & (y[200:] < high)).float().mean() < 0.7) == memorises
+    assert any("passes almost exactly" in str(w.message) for w in recwarn) == memorises
