@@ -126,3 +126,4 @@ def test_a_fit_that_takes_its_noise_for_zero_is_warned_of(options, memorises, re
     low, high = (end.flatten() for end in post.predict(x[200:]).interval())
     assert bool(((low < y[200:]) & (y[200:] < high)).float().mean() < 0.7) == memorises
     assert any("passes almost exactly" in str(w.message) for w in recwarn) == memorises
+    assert ("beats a constant" in post.diagnose(x[200:]).advice) != memorises

@@ -11,6 +11,8 @@ from torch.distributions import Cauchy, Gamma
 from torch.utils.data import DataLoader, TensorDataset
 
 from ngld_nb import Batch, Posterior, fit
+from ngld_nb.posterior.diagnosis import Diagnosis
+from ngld_nb.posterior.usability import assess
 from ngld_nb.studies import usability
 
 X = torch.randn(200, 2, generator=torch.Generator().manual_seed(0))
@@ -235,3 +237,10 @@ def test_the_reports_counts_are_those_of_its_runs():
     page = (folder / "README.md").read_text("utf-8")
     for kind, counts in usability.errors(pd.read_csv(folder / "runs.csv")).iterrows():
         assert f"| {kind} | {' | '.join(map(str, counts))} |" in page
+
+
+@pytest.mark.parametrize(("kind", "cure"), [("mcmc", "as long"), ("gaussian", "as many samples")])
+def test_independent_draws_are_told_to_be_more_and_not_longer(kind, cure):
+    draws = torch.randn(4, 30, 5) + 10 * torch.randn(4, 1, 5)
+    run = {"kind": kind, "warnings": [], "finished": True}
+    assert cure in assess(Diagnosis(False, ""), draws, run=run).advice.splitlines()[0]

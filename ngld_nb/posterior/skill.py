@@ -136,9 +136,10 @@ def lack_of_skill(
     size, is_cold = size_of(target, samples[0]), optimised or target.temperature < 1
     if is_cold and not held_out and may_interpolate(target, samples[0], gain):
         return (
-            f"With {size:,} weights, this model passes almost exactly through its training rows. "
-            "Unless y has next to no noise, it has memorised them, and its intervals are far too "
-            "narrow. Pass validation= to find out, or use the default method at temperature 1."
+            f"With {size:,} weights, this model passes almost exactly through its training rows, "
+            "so they cannot tell whether it predicts better than ignoring the inputs. Unless y has "
+            "next to no noise, it has memorised them, and its intervals are far too narrow. Pass "
+            "validation= to find out, or use the default method at temperature 1."
         )
     if optimised and not held_out and gain.mean() * data.rows < size:
         return (

@@ -182,12 +182,15 @@ def sampling_of(
     return faults, notes
 
 
-def advice_of(faults: list[Fault], notes: list[str]) -> str:
-    """The verdict in words, with what to do first."""
+def advice_of(faults: list[Fault], notes: list[str], independent: bool = False) -> str:
+    """The verdict in words, with what to do first. More steps do not help `independent` draws."""
     if not faults:
         lead = "Usable."
     elif longer := times_longer(faults):
-        lead = f"Not usable yet. Run about {longer} times as long."
+        cure = (
+            "Keep about {} times as many samples" if independent else "Run about {} times as long"
+        )
+        lead = f"Not usable yet. {cure.format(longer)}."
     else:
         lead = "Not usable, and running longer is unlikely to help."
     reasons = [f"Not {fault.check}: {fault.words}" for fault in faults]
@@ -214,7 +217,7 @@ def assess(
     return replace(
         found,
         usable=not faults,
-        advice=advice_of(faults, notes),
+        advice=advice_of(faults, notes, independent=bool(run and run["kind"] == "gaussian")),
         failed=tuple(dict.fromkeys(fault.check for fault in faults)),
         longer=times_longer(faults),
         gain=None if gains is None else float(gains.mean()),
