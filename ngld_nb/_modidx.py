@@ -335,8 +335,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'ngld_nb/compiled/pooling.py'),
                                           'ngld_nb.compiled.pooling.has_kernels': ( 'compiled/pooling.html#has_kernels',
                                                                                     'ngld_nb/compiled/pooling.py'),
-                                          'ngld_nb.compiled.pooling.in_shares': ( 'compiled/pooling.html#in_shares',
-                                                                                  'ngld_nb/compiled/pooling.py'),
                                           'ngld_nb.compiled.pooling.pooled_convolution': ( 'compiled/pooling.html#pooled_convolution',
                                                                                            'ngld_nb/compiled/pooling.py')},
             'ngld_nb.compiled.target': { 'ngld_nb.compiled.target.CompiledTarget': ( 'compiled/target.html#compiledtarget',

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ngld_nb import fit
 from ngld_nb.compiled import convnets, deferring, pooling
-from ngld_nb.compiled.deferring import Fusing
+from ngld_nb.compiled.deferring import FEW_PRODUCTS, Fusing
 from ngld_nb.compiled.pooling import pooled_convolution
 from ngld_nb.posterior.records import threads
 
@@ -23,6 +23,8 @@ QUICK = {"steps": 100, "chains": 1, "samples": 20, "batch_size": 32, "progress":
 @pytest.fixture(autouse=True)
 def _however_slight(monkeypatch):
     monkeypatch.setattr(deferring, "FEW_PRODUCTS", 0)
+    with threads(1):
+        yield
 
 
 @pytest.fixture
@@ -75,15 +77,14 @@ def test_a_nan_is_not_pooled_away_and_keeps_to_its_image(place):
     assert y.flatten().isnan().tolist() == [False, True, False]
 
 
-def test_the_number_of_threads_changes_no_bit(monkeypatch):
-    monkeypatch.setattr(pooling, "SLIGHT", 1)
-    leaves = [torch.randn(shape, requires_grad=True) for shape in [(70, 2, 8, 8), (5, 2, 3, 3)]]
-    results = []
-    for count in (1, 3):
-        with threads(count):
-            run = partial(pooled_convolution, bias=None, border=(1, 1))
-            results.append(with_gradients(run, *leaves))
-    torch.testing.assert_close(*results, rtol=0, atol=0)
+@pytest.mark.parametrize(
+    ("count", "rows", "fuses"), [(1, 64, True), (2, 64, False), (2, 256, True), (3, 512, False)]
+)
+def test_more_threads_leave_more_to_torch(count, rows, fuses, monkeypatch):
+    monkeypatch.setattr(deferring, "FEW_PRODUCTS", FEW_PRODUCTS)
+    with threads(count), Fusing() as watcher:
+        pool(F.conv2d(torch.randn(rows, 1, 28, 28), torch.randn(8, 1, 5, 5)))
+    assert watcher.has_paid() == fuses
 
 
 def pool(z):

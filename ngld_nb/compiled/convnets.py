@@ -11,9 +11,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
-from .deferring import FEW_IMAGES, MOST_CHANNELS, MOST_NUMBERS, Fusing
+from .deferring import FEW_IMAGES, MOST_CHANNELS, MOST_NUMBERS, MOST_THREADS, Fusing
 from ..methods.descent import training
 from ..target.batches import Inputs, tensors_in
 from ..target.energy import Target, chain_of
@@ -40,6 +41,8 @@ def fused(network: Network, watcher: Callable[[], Fusing] = Fusing) -> Network:
 
 def may_fuse(network: Network, inputs: Inputs) -> bool:
     """Whether the model has a narrow convolution, and `inputs` are enough small images."""
+    if torch.get_num_threads() > MOST_THREADS:
+        return False
     layers = [layer for layer in network.model.modules() if isinstance(layer, nn.Conv2d)]
     parts = [part for part in tensors_in(inputs).values() if part.ndim and len(part) >= FEW_IMAGES]
     is_small = any(part.is_cpu and part.shape[1:].numel() <= MOST_NUMBERS for part in parts)
