@@ -49,7 +49,7 @@ def groups_in(images: Tensor) -> list[Array]:
     """Views of `WIDE` of them at a time."""
     return np.split(images.detach().numpy(), range(WIDE, len(images), WIDE))
 
-
+# %% ../../nbs/compiled/pooling.ipynb #a7623497
 @cache
 def frame_of(shape: tuple[int, ...], patch: Pair, border: Pair = (0, 0)) -> Frame:
     """How filters of the size `patch` read `Lanes(shape, border)`."""
@@ -59,7 +59,7 @@ def frame_of(shape: tuple[int, ...], patch: Pair, border: Pair = (0, 0)) -> Fram
     taps = places[:, :down, :across].flatten()
     return Frame(taps, width * WIDE, (height - down + 1) // 2, (width - across + 1) // 2)
 
-# %% ../../nbs/compiled/pooling.ipynb #a7623497
+# %% ../../nbs/compiled/pooling.ipynb #26f78ff1
 class PooledConvolution(torch.autograd.Function):
     """`max_pool2d(conv2d(x, w, padding=border), 2)`."""
 
@@ -104,7 +104,7 @@ class PooledConvolution(torch.autograd.Function):
                     at_inputs.write(at_xs[g])
         return at_x, torch.from_numpy(at_ws.sum(0)).view(w.shape), None
 
-
+# %% ../../nbs/compiled/pooling.ipynb #9d71be42
 def pooled_convolution(x: Tensor, w: Tensor, bias: Tensor | None, border: Pair) -> Tensor:
     """`max_pool2d(conv2d(x, w, bias, padding=border), 2)`, in float32 on the CPU."""
     y: Tensor = PooledConvolution.apply(x, w, border)

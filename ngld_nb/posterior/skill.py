@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['HEDGE', 'held_out_score', 'left_out_score', 'hedged', 'log_likelihoods', 'gains', 'is_clear', 'lacks_rare_labels',
-           'may_interpolate', 'size_of', 'lack_of_skill']
+           'may_interpolate', 'lack_of_skill']
 
 # %% ../../nbs/posterior/skill.ipynb #e1cfc4ca
 import math
@@ -95,18 +95,12 @@ def lacks_rare_labels(target: Target, data: Data) -> bool:
     return int(counts.sort().values[:-1].sum()) < 5
 
 
-def may_interpolate(target: Target, sample: Sample, gain: Tensor) -> bool:
+def may_interpolate(target: Target, gain: Tensor) -> bool:
     """Whether a regression has weights enough for its targets, and next to no noise left."""
     batch = target.data.examples[0]
     per_row = batch.y.numel() / batch.rows
-    has_room = size_of(target, sample) >= target.data.rows * per_row / 2
+    has_room = target.size >= target.data.rows * per_row / 2
     return target.likelihood.has_units and has_room and bool(gain.median() > 2 * per_row)
-
-
-def size_of(target: Target, sample: Sample) -> int:
-    """The number of weights that were fitted."""
-    names = [name for group in target.prior.groups for name in group.names]
-    return sum(sample["tensors"][name].numel() for name in names)
 
 
 def lack_of_skill(
@@ -133,8 +127,9 @@ def lack_of_skill(
             "left alone with standardise=False. The default prior can take a wiggly function for "
             'noise, so try a wider one, such as prior=1; or try temperature="auto".'
         )
-    size, is_cold = size_of(target, samples[0]), optimised or target.temperature < 1
-    if is_cold and not held_out and may_interpolate(target, samples[0], gain):
+    size = target.size
+    is_cold = optimised or target.temperature < 1
+    if is_cold and not held_out and may_interpolate(target, gain):
         return (
             f"With {size:,} weights, this model passes almost exactly through its training rows, "
             "so they cannot tell whether it predicts better than ignoring the inputs. Unless y has "
