@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from ngld_nb import Posterior, fit
 from ngld_nb.posterior.calibrating import Votes, sharpness_left_out
+from ngld_nb.posterior.records import spread_of
 from ngld_nb.posterior.sharpness import left_out, sharpness
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -84,6 +85,40 @@ def test_a_chain_that_strays_from_its_rows_is_still_sharpened():
     log_probs = torch.stack([torch.zeros_like(kept), kept], -1).double().log_softmax(-1)
     votes = Votes(log_probs, torch.ones(500, dtype=torch.long))
     assert sharpness_left_out(votes, 500) > 1.3 * max(sharpness(left_out(*votes), votes.labels), 1)
+
+
+def modes(chains, samples, apart):
+    """Chains that have seen the labels, which follow the square of their unseen mixture."""
+    odds = apart * torch.randn(chains, 1000, 1) + torch.randn(1000, 1)
+    odds = odds + torch.randn(chains, 1000, 1000)
+    labels = torch.bernoulli((2 * odds.sigmoid().mean((0, 2)).logit()).sigmoid()).long()
+    likelihoods = (odds * (2 * labels[:, None] - 1)).sigmoid().flatten(0, 1)
+    kept = odds.flatten(0, 1).gather(1, likelihoods.multinomial(samples, replacement=True))
+    kept = kept.view(chains, 1000, samples).mT.flatten(0, 1)
+    log_probs = torch.stack([torch.zeros_like(kept), kept], -1).double().log_softmax(-1)
+    return Votes(log_probs, labels), [chain for chain in range(chains) for _ in range(samples)]
+
+
+@pytest.mark.parametrize("apart", [0.0, 1.5], ids=["mixed", "in their own modes"])
+def test_leaving_rows_out_finds_the_sharpness_whether_or_not_the_chains_have_mixed(apart):
+    votes, chains = modes(chains=3, samples=50, apart=apart)
+    assert sharpness_left_out(votes, 1000, chains) == pytest.approx(2, abs=0.4)
+    if apart:
+        assert sharpness_left_out(votes, 1000) < 1.3
+
+
+def test_chains_of_a_few_samples_pool_their_weights():
+    votes, chains = modes(chains=30, samples=3, apart=1.5)
+    assert sharpness_left_out(votes, 1000, chains) == pytest.approx(sharpness_left_out(votes, 1000))
+
+
+def test_the_samples_that_judge_a_run_come_from_all_along_each_chain():
+    samples = fitted(samples=100, steps=2000, chains=4)._samples
+    numbers = {id(sample): number for number, sample in enumerate(samples.held)}
+    chosen = spread_of(samples, len(samples) // 4)
+    for chain in range(4):
+        own = [numbers[id(sample)] for sample in chosen if sample["chain"] == chain]
+        assert len(own) == len(chosen) // 4 and max(own) - min(own) > 0.9 * len(samples)
 
 
 def frozen_first_layer():

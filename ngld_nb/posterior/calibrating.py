@@ -17,7 +17,7 @@ from torch import Tensor
 from ..methods import Method
 from .classes import ClassPrediction
 from .outputs import logits_of
-from .sharpness import clear_sharpness, grip, left_out
+from .sharpness import clear_sharpness, grip, left_out_of_chains
 from .skill import held_out_score
 from .storage import Sample
 from .tangent import output_of
@@ -99,9 +99,11 @@ def can_leave_out(target: Target) -> bool:
     return target.temperature == 1 and target.data.cancels and batch.y.numel() == batch.rows
 
 
-def sharpness_left_out(votes: Votes, rows: int) -> float:
-    """β ≥ 1, from a chain's votes on some of its `rows` rows."""
-    unseen = left_out(*votes, grip(*votes))
+def sharpness_left_out(votes: Votes, rows: int, chains: Sequence[int] | None = None) -> float:
+    """β ≥ 1, from votes on some of the `rows` rows. `chains` has each sample's, if they differ."""
+    numbers = torch.tensor(chains or len(votes.log_probs) * [0])
+    by_chain = [votes.log_probs[numbers == number] for number in numbers.unique()]
+    unseen = left_out_of_chains(by_chain, votes.labels, grip(*votes))
     return max(cautious_sharpness(unseen, votes, rows), 1.0)
 
 # %% ../../nbs/posterior/calibrating.ipynb #7bfe81e3
@@ -113,7 +115,8 @@ def chosen_sharpness(problem: Problem, method: Method, samples: Sequence[Sample]
     if target.validation is None:
         can = method.kind == "mcmc" and can_leave_out(target)
         votes = votes_of(target, samples, target.data.examples) if can else None
-        return None if votes is None else sharpness_left_out(votes, target.data.rows)
+        chains = [sample["chain"] for sample in samples]
+        return None if votes is None else sharpness_left_out(votes, target.data.rows, chains)
     votes = votes_of(target, samples, from_all_over(target.validation))
     if votes is None:
         return None

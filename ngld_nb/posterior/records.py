@@ -123,9 +123,10 @@ UNCALIBRATED = (
 
 
 def spread_of(samples: Samples, most: int) -> list[Sample]:
-    """At `most` that many, from all over the run."""
-    places = torch.linspace(0, len(samples) - 1, min(len(samples), most)).round().int()
-    return [samples[index] for index in places.tolist()]
+    """At `most` that many, from all along each chain."""
+    order = samples.order()
+    places = torch.linspace(0, len(order) - 1, min(len(order), most)).round().int()
+    return [samples[order[place]] for place in places.tolist()]
 
 
 def calibrate(problem: Problem, method: Method, samples: Samples, run: Run) -> str | None:

@@ -84,6 +84,11 @@ class Samples:
         samples = [self[index] for index in range(self.count)]
         write(path, posterior=written(self.header), frozen=self.frozen, samples=samples)
 
+    def order(self) -> list[int]:
+        """The samples' numbers, chain by chain."""
+        chains = self.header.run["call"]["chains"] if self.header.run else 1
+        return sorted(range(self.count), key=lambda index: index % chains)
+
     def __len__(self) -> int:
         return self.count
 
@@ -94,8 +99,7 @@ class Samples:
         return sample
 
     def __iter__(self) -> Iterator[Sample]:
-        chains = self.header.run["call"]["chains"] if self.header.run else 1
-        return (self[index] for index in sorted(range(self.count), key=lambda i: i % chains))
+        return (self[index] for index in self.order())
 
     def _claim(self) -> None:
         if self.folder is not None and sample_path(self.folder, self.count).exists():
