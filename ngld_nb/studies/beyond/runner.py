@@ -36,12 +36,12 @@ class Work(NamedTuple):
 
 
 WORKS = {
-    "cnn": Work(contests.cnn, seeds=3, revision=4),
-    "head": Work(contests.head, seeds=3, revision=3),
-    "cora": Work(contests.cora, seeds=3, revision=2),
-    "lenet": Work(contests.lenet, seeds=3, revision=3),
-    "breast": Work(partial(contests.medical, "breast"), seeds=1, revision=4),
-    "retina": Work(partial(contests.medical, "retina"), seeds=1, revision=4),
+    "cnn": Work(contests.cnn, seeds=3, revision=5),
+    "head": Work(contests.head, seeds=3, revision=4),
+    "cora": Work(contests.cora, seeds=3, revision=3),
+    "lenet": Work(contests.lenet, seeds=3, revision=4),
+    "breast": Work(partial(contests.medical, "breast"), seeds=1, revision=5),
+    "retina": Work(partial(contests.medical, "retina"), seeds=1, revision=5),
     "cycles": Work(cycles, seeds=3, revision=1),
     "conv": Work(partial(coverage, conv_task), seeds=12, revision=1),
     "graph": Work(partial(coverage, graph_task), seeds=12, revision=1),
