@@ -183,6 +183,7 @@ website:
             contents:
               - target/index.ipynb
               - auto: target/likelihoods  # the whole folder, so that a new one needs no line here
+              - target/gaps.ipynb
               - target/priors.ipynb
               - target/added.ipynb
               - target/data.ipynb

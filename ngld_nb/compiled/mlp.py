@@ -44,6 +44,7 @@ class Table(NamedTuple):
     rows: int
     x: Array  # (chunks, (inputs + 1) * CHUNK). The line of ones is 0 after the last row.
     y: Array  # (chunks, targets * CHUNK)
+    counts: Array  # like y: 1, but 0 for a missing target and after the last row
 
 
 class Scratch(NamedTuple):
@@ -72,7 +73,8 @@ def table_of(layers: Sequence[Layer], kind: int, x: Tensor, y: Tensor) -> Table:
         start += layer.outputs * layer.columns
         line += (layer.outputs + 1) * CHUNK
     with_ones = torch.nn.functional.pad(x, (0, 1), value=1.0)
-    return Table(np.array(described, np.int64), kind, len(x), _in_chunks(with_ones), _in_chunks(y))
+    arrays = map(_in_chunks, (with_ones, y.nan_to_num(), y.isfinite()))
+    return Table(np.array(described, np.int64), kind, len(x), *arrays)
 
 
 def scratch_for(table: Table) -> Scratch:
@@ -121,7 +123,6 @@ def _score(
     outputs, line = table.layers[-1, 2], table.layers[-1, 5]
     f, delta = scratch.units[line:], scratch.deltas[line:]
     y = table.y[chunk]
-    counts = table.x[chunk, table.layers[0, 0] * CHUNK :]
     if table.kind == CATEGORICAL:
         return class_misfit(outputs, rows, f, y, delta)
     misfit = 0.0
@@ -129,6 +130,7 @@ def _score(
     for target in range(targets):
         at = target * CHUNK
         o = (outputs - targets + target) * CHUNK
+        counts = table.counts[chunk, at:]
         if table.kind in (BERNOULLI, POISSON):
             misfit += count_misfit(table.kind, rows, f[at:], y[at:], counts, delta[at:])
             continue

@@ -25,6 +25,7 @@ from ..preconditioners.rmsprop import inverse_root, running_mean
 from ..target.baseline import constant_score, varying
 from ..target.data import Data
 from ..target.energy import Target, chain_of, law_of, log_likelihood, noise_of
+from ..target.gaps import entry_densities
 from ..target.likelihoods import shape_of, unchecked
 from ..target.loaders import seeded
 from ..target.network import evaluating
@@ -75,7 +76,7 @@ def shifted_scores(target: Target, output: Tensor, noises: Tensor, y: Tensor) ->
     with unchecked():
         law = law_of(target.likelihood, output.expand(len(noises), *output.shape[1:]), noises)
         repeated = y.expand(len(noises), *y.shape).reshape(shape_of(law))
-        each: Tensor = law.log_prob(repeated)
+        each = entry_densities(law, repeated)
     return each.reshape(len(noises), -1, noises.shape[1])
 
 

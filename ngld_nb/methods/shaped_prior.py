@@ -44,7 +44,8 @@ def target_columns(likelihood: Likelihood, y: Tensor) -> Tensor:
         known = columns != IGNORED
         columns = columns.where(known, (columns * known).sum(0) / known.sum(0).clamp(min=1))
     columns = columns[:, :MOST_COLUMNS].double()
-    return torch.from_numpy(orth((columns - columns.mean(0)).numpy()))
+    centred = (columns - columns.nanmean(0)).nan_to_num()  # so does a missing number
+    return torch.from_numpy(orth(centred.numpy()))
 
 # %% ../../nbs/methods/shaped_prior.ipynb #492510d4
 def log_evidence(eigenvalues: Tensor, products: Tensor, rows: int, s: Tensor) -> float:

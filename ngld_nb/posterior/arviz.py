@@ -13,7 +13,6 @@ from torch import Tensor
 
 from .outputs import by_chain, noises_of
 from .samples import Samples
-from ..target.batches import by_name
 from ..target.energy import law_of, log_likelihood
 from ..target.likelihoods import Likelihood, drawn_from, shape_of
 from ..target.loaders import seeded
@@ -32,7 +31,7 @@ def groups_of(
     if noise is not None:
         groups["posterior"]["noise_std"] = noise
     if y is not None:
-        y = by_name("y", y, samples.header.reader.columns.get("y")).cpu()
+        y = samples.header.reader.targets(y).cpu()
         if len(y) != outputs.shape[1]:
             raise ValueError(f"x has {outputs.shape[1]:,} rows but y has {len(y):,}.")
         one_row = law_of(likelihood, outputs[:1, :1], None)

@@ -21,14 +21,16 @@ from ..target.likelihoods import IGNORED
 
 # %% ../../nbs/posterior/conformal.ipynb #853306f7
 def threshold_of(scores: Tensor, level: float) -> Tensor:
-    """The k-th lowest of `scores` `(n, ...)`."""
-    k = max(math.ceil((len(scores) + 1) * level - 1e-9), 1)
-    if k > len(scores):
+    """The k-th lowest of `scores` `(n, ...)`. Each entry has its own n, which leaves out NaN."""
+    n = (~scores.isnan()).sum(0, keepdim=True)
+    k = ((n + 1).double() * level - 1e-9).ceil().long().clamp(min=1)
+    if (k > n).any():
+        rows = "calibration rows" if n.min() == len(scores) else "known values of every target"
         raise ValueError(
             f"level={level:g} needs at least {math.ceil(level / (1 - level) - 1e-9):,} "
-            f"calibration rows, and there are {len(scores):,}. Pass more, or lower the level."
+            f"{rows}, and there are {int(n.min()):,}. Pass more, or lower the level."
         )
-    return scores.kthvalue(k, 0).values
+    return scores.sort(0).values.gather(0, k - 1)[0]  # NaN sorts last
 
 # %% ../../nbs/posterior/conformal.ipynb #dfc8d680
 def band(prediction: NumberPrediction, level: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -86,6 +86,7 @@ def fit(
             inputs and targets are not rescaled.
         data: `(inputs, y)`, a Dataset, a DataLoader that shuffles, or a `Batch`, which is never
             split. Inputs are a tensor, an array or a table, or a tuple or a dict of those.
+            A label of -100 is left out, and so is a NaN among several numbers to predict.
         likelihood: "categorical", "bernoulli", "gaussian", "student", "heteroscedastic",
             "robust", "poisson", or a function from the output to a `Distribution` of torch's.
         method: "langevin", "hmc", which is exact and reads all rows at every step, or "map".

@@ -153,11 +153,12 @@ class NumberPrediction:
         """RMSE and NLL against `y`, and the coverage and mean width of the 95% intervals."""
         y = self._targets(y)
         low, high = self.interval(0.95)
+        known = y.isfinite()
         return {
-            "rmse": float((self.mean - y).square().mean().sqrt()),
+            "rmse": float((self.mean - y)[known].square().mean().sqrt()),
             "nll": float(-self.log_prob(y).mean()),
-            "coverage": float(((low <= y) & (y <= high)).double().mean()),
-            "width": float((high - low).mean()),
+            "coverage": float(((low <= y) & (y <= high))[known].double().mean()),
+            "width": float((high - low)[known].mean()),
         }
 
     @cached_property
@@ -176,7 +177,7 @@ class NumberPrediction:
         return law_of(self._likelihood, outputs.double(), noise)
 
     def _targets(self, y: Any) -> Tensor:
-        rows = by_name("y", y, self._columns).cpu()
+        rows = by_name("y", y, self._columns, gaps=True).cpu()
         if len(rows) != self._shape[0] or not same_entries(rows.shape, self._shape):
             raise ValueError(f"y must have the shape {(*self._shape,)}, got {(*rows.shape,)}.")
         self._likelihood.check(self._law(self._outputs[:1, :1]), rows.double())

@@ -66,20 +66,21 @@ def class_scorer(prediction: ClassPrediction, y: Any) -> Scorer:
 
 
 def number_scorer(prediction: NumberPrediction, y: Any) -> Scorer:
-    """The NLL is that of a whole row."""
+    """The NLL is that of a whole row. Missing targets count for nothing."""
     y = prediction._targets(y)
     low, high = prediction.interval(0.95)
-    entries = y[0].numel()
-    each_row = {
-        "rmse": by_row((prediction.mean - y).square()) / entries,
+    known = y.isfinite()
+    sums = {
+        "rmse": by_row((prediction.mean - y).square().where(known, 0)),
         "nll": -by_row(prediction.log_prob(y)),
-        "coverage": by_row((low <= y) & (y <= high)) / entries,
-        "width": by_row(high - low) / entries,
+        "coverage": by_row((low <= y) & (y <= high)),
+        "width": by_row((high - low).where(known, 0)),
     }
+    entries = by_row(known)
 
     def scores(rows: NDArray[np.int64]) -> dict[str, float]:
-        means = {name: float(each[rows].mean()) for name, each in each_row.items()}
-        return means | {"rmse": means["rmse"] ** 0.5}
+        means = {name: float(each[rows].sum() / entries[rows].sum()) for name, each in sums.items()}
+        return means | {"rmse": means["rmse"] ** 0.5, "nll": float(sums["nll"][rows].mean())}
 
     return scores
 

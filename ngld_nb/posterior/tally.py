@@ -22,7 +22,6 @@ from ngld_nb.target.batches import (
     Inputs,
     Reader,
     as_tensor,
-    by_name,
     is_graph,
     split_item,
     tensors_in,
@@ -122,7 +121,7 @@ class Tally:
         return gains[torch.cat([(y != IGNORED).reshape(len(y), -1).any(1) for y in self.targets])]
 
     def _table(self, y: Any) -> Tensor:
-        return by_name("y", y, self.reader.columns.get("y")).cpu()
+        return self.reader.targets(y).cpu()
 
 
 def fitted(likelihood: Likelihood, output: Tensor, y: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -86,6 +87,8 @@ def as_tensor(name: str, values: Any) -> Tensor:
         if np.ma.is_masked(values):
             values = np.ma.filled(values.astype(float), np.nan)
         array = np.asarray(values)
+        if array.dtype == object:
+            array = np.where(pd.isna(array), np.nan, array)  # pd.NA is no float
         if array.dtype.kind in "mMc":
             raise TypeError(f"it holds {array.dtype}")
         dtype = array.dtype.newbyteorder("=") if array.dtype.kind in "biuf" else float
@@ -97,8 +100,8 @@ def as_tensor(name: str, values: Any) -> Tensor:
         ) from None
 
 
-def as_rows(name: str, values: Any) -> Tensor:
-    """A finite tensor with at least one row."""
+def as_rows(name: str, values: Any, gaps: bool = False) -> Tensor:
+    """A finite tensor with at least one row. With `gaps`, all but one of a row may be NaN."""
     rows = as_tensor(name, values)
     if rows.layout != torch.strided:
         raise ValueError(f"{name} is sparse. Make it dense, or pass it whole in a Batch.")
@@ -107,11 +110,15 @@ def as_rows(name: str, values: Any) -> Tensor:
     size = max(1, 2**20 // rows[0].numel())
     for start in range(0, len(rows), size):
         part = rows[start : start + size]
-        good = part.isfinite().reshape(len(part), -1).all(1)
+        part = part.reshape(len(part), -1)
+        good = part.isfinite().all(1)
+        if gaps and not good.all():
+            good = part.isfinite().any(1) & ~part.isinf().any(1)
         if not good.all():
             raise ValueError(
                 f"{name} has a missing or infinite value in row "
                 f"{start + int(good.int().argmin())}. Drop it, or fill it in."
+                + (" Only NaN may mark a gap, and every row needs a target." if gaps else "")
             )
     return rows
 
@@ -121,7 +128,7 @@ def column_names(table: Any) -> list[str]:
     return [str(name) for name in getattr(table, "columns", ())]
 
 
-def by_name(name: str, table: Any, columns: list[str] | None) -> Tensor:
+def by_name(name: str, table: Any, columns: list[str] | None, gaps: bool = False) -> Tensor:
     """`as_rows`, with a DataFrame's columns put in the order of `columns`."""
     found = column_names(table)
     reordered = bool(columns and found and found != columns)
@@ -130,10 +137,11 @@ def by_name(name: str, table: Any, columns: list[str] | None) -> Tensor:
             f"{name} has the columns {found}, but the fit had {columns}. Pass just those."
         )
     try:
-        rows = as_rows(name, table)
+        rows = as_rows(name, table, gaps)
     except ValueError:
+        read = as_tensor if gaps and len(found) > 1 else as_rows
         for index, column in enumerate(found if hasattr(table, "iloc") else []):
-            as_rows(f"The column {column!r} of {name}", table.iloc[:, index])  # to name it
+            read(f"The column {column!r} of {name}", table.iloc[:, index])  # to name it
         raise
     return rows[:, [found.index(column) for column in columns or ()]] if reordered else rows
 
@@ -208,11 +216,15 @@ class Reader:
         count_rows(inputs)
         return inputs
 
+    def targets(self, y: Any) -> Tensor:
+        """`y`, in the order of the fit's columns. Some may be missing."""
+        return by_name("y", y, self.columns.get("y"), gaps=True)
+
     def pair(self, data: Any) -> Batch:
         """From `(inputs, y)`."""
         if not isinstance(data, tuple | list) or len(data) != 2:
             raise ValueError(PAIRS)
-        batch = Batch(self.rows(data[0]), self._rows("y", data[1], always=True))
+        batch = Batch(self.rows(data[0]), self.targets(data[1]))
         if count_rows(batch.inputs) != batch.rows:
             raise ValueError(
                 f"x has {count_rows(batch.inputs):,} rows but y has {batch.rows:,}; they must "
@@ -222,7 +234,7 @@ class Reader:
 
     def whole(self, batch: Batch) -> Batch:
         """With tensors in place of its arrays and tables."""
-        y = None if batch.y is None else self._rows("y", batch.y, always=True)
+        y = None if batch.y is None else self.targets(batch.y)
         return Batch(mapped(self._part, batch.inputs), y)
 
     def item(self, item: Any) -> Batch:
@@ -242,8 +254,8 @@ class Reader:
             return False
         return any(is_array(part) or is_graph(part) for part in x)
 
-    def _rows(self, name: str, part: Any, always: bool = False) -> Any:
-        if always or is_array(part) or isinstance(part, list):
+    def _rows(self, name: str, part: Any) -> Any:
+        if is_array(part) or isinstance(part, list):
             return by_name(name, part, self.columns.get(name))
         return part
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .energy import Target, chain_of, log_likelihood
+from .gaps import Spread
 from .likelihoods import Likelihood
 from .priors import VARIANCES, Weights
 
@@ -34,8 +35,8 @@ def best_constant(
     constant = likelihood.guess(mean_output(likelihood, outputs[0].cpu()), ys[0])
     if likelihood.has_units:  # which may be far from those of the outputs
         y = ys[0].reshape(len(ys[0]), -1) if constant.ndim == 2 else ys[0].reshape(-1, 1)
-        spread = y.std(0, correction=0).clamp(min=1e-6)
-        constant = likelihood.in_units(0 * constant, y.median(0).values, spread)
+        spread = Spread.of(y).variance[0].sqrt().clamp(min=1e-6)
+        constant = likelihood.in_units(0 * constant, y.nanmedian(0).values.nan_to_num(), spread)
     if apart:
         constant = constant.expand(1, *outputs[0].shape[1:]).clone()
     log_noise = 0 * likelihood.centre(constant).reshape(1, -1) if likelihood.noisy else None

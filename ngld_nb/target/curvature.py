@@ -68,6 +68,8 @@ def output_slopes(target: Target, weights: Weights, outputs: Tensor, y: Tensor) 
         drawn = [drawn_from(law).to(y) for _ in range(DRAWS)]
         if has_labels(law):
             drawn = [labels.where(y != IGNORED, y) for labels in drawn]
+        elif y.isnan().any():
+            drawn = [numbers.where(~y.isnan(), y) for numbers in drawn]
         totals = [log_density(law, targets).sum() for targets in (y, *drawn)]
     return [torch.autograd.grad(total, outputs, retain_graph=True)[0] for total in totals]
 
@@ -109,8 +111,8 @@ def layer_terms(target: Target, weights: Weights, batch: Batch) -> Terms:
         if delta is not None and delta.numel():
             calls[number].append((x, delta.to(outputs)))
     if NOISE in weights:
-        each = batch.y.numel() / weights[NOISE].shape[1]
-        squares[NOISE] = torch.full_like(weights[NOISE][0], 2 * weight * each)
+        known = batch.y.isfinite().reshape(-1, weights[NOISE].shape[1]).sum(0)
+        squares[NOISE] = (2 * weight * known.to(weights[NOISE])).clamp(min=1)
     layers = {number: layer_pair(groups[number], made, weight) for number, made in calls.items()}
     expected = torch.stack(drawn).square().sum() / DRAWS
     return Terms(layers, squares, (real.square().sum() / expected).nan_to_num(1, 1))

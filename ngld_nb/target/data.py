@@ -174,7 +174,7 @@ def survey(epoch: Epoch, seed: int, visit: Callable[[Batch], None] = lambda _: N
         visit(batch)
         if not index or batch.rows < smallest.rows:
             smallest = batch
-        targets.append(batch.y.cpu().double().reshape(batch.rows, -1).mean(1).numpy())
+        targets.append(batch.y.cpu().double().reshape(batch.rows, -1).nanmean(1).numpy())
         if not examples or len(examples) < examples_to_keep(examples[0]):
             examples.append(batch)
         elif (place := chance.randrange(index + 1)) < len(examples):  # reservoir sampling

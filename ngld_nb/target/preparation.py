@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['is_table', 'first_units', 'checked_law', 'usual_batch_size', 'Scaling', 'Prepared', 'settle_x', 'in_units',
-           'scaling_for', 'warn_of_large_inputs', 'warn_of_gate', 'without_offsets', 'settle_y', 'prepare', 'held_out']
+           'scaling_for', 'warn_of_large_inputs', 'warn_of_gaps', 'warn_of_gate', 'without_offsets', 'settle_y',
+           'prepare', 'held_out']
 
 # %% ../../nbs/target/preparation.ipynb #59e512bf
 import math
@@ -19,6 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from .batches import Batch, Reader, is_sparse, take
 from .data import Data, allow_for_loader, as_source, epochs_of, reader_of, survey
+from .gaps import Spread
 from .likelihoods import IGNORED, Likelihood, has_labels, shape_of, unchecked
 from .network import Network, first_output, with_rows
 from ngld_nb.target.probes import (
@@ -131,8 +133,8 @@ def scaling_for(
     low, high = output_range(network, batch.inputs)
     with unchecked():
         law = likelihood(with_rows(network.output(batch.inputs), batch.rows), torch.ones(()))
-    error = (law.mean.flatten() - batch.y.flatten()).square().mean()
-    trained = error < batch.y.var(0, correction=0).mean() / 2
+    error = (law.mean.flatten() - batch.y.flatten()).square().nanmean()
+    trained = error < Spread.of(batch.y).variance.mean() / 2
     if (low, high) == (-math.inf, math.inf) and not trained:
         return scaling
     if scaling.x and (low > -2 or high < 2):
@@ -150,6 +152,16 @@ def warn_of_large_inputs(network: Network, batch: Batch) -> None:
         warnings.warn(
             "Some inputs are far larger than 1, and fit standardises only a lone table. Scale them "
             "yourself. If the model wants them as they are, pass standardise=False.",
+            stacklevel=2,
+        )
+
+
+def warn_of_gaps(moments: Moments) -> None:
+    """If some targets are missing."""
+    if moments.missing:
+        warnings.warn(
+            f"{moments.missing:,} of the {moments.entries:,} targets are NaN, and fit leaves them "
+            "out. That is right only if none is missing because of its own value.",
             stacklevel=2,
         )
 
@@ -231,7 +243,8 @@ def prepare(
         shared = shared_axes(network, ready)
         mean, std = moments.y(shared)
         if likelihood.outliers:
-            mean, std = robust_pooled([batch.y for batch in raw.examples], std, shared)
+            centre, std = robust_pooled([batch.y for batch in raw.examples], std, shared)
+            mean = centre.where(centre.isfinite(), mean)  # the examples may lack a rare target
         own = first.y.dtype if first.y.is_floating_point() else torch.float64
         dtype = torch.promote_types(own, ready.y.dtype)  # that of the predictions
         settle_y(units, mean.to(dtype), std.to(dtype), scaling)
@@ -239,6 +252,7 @@ def prepare(
             variance = std.square() if units.y_std is None else torch.ones_like(std)
             variance = variance.to(ready.y.dtype)
     probe = units.batch(first, network)
+    warn_of_gaps(moments)
     if scaling.x and scalable is None:
         warn_of_large_inputs(network, probe)
     if units.y_mean is not None and scalable is not None:

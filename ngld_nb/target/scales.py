@@ -59,7 +59,8 @@ def starting_noise(target: Target, weights: Weights, variance: Tensor) -> Tensor
     for chain in range(len(weights[VARIANCES])):
         with target.running(chain_of(weights, chain), batch) as outputs:
             squares = (target.likelihood.centre(outputs[0]).flatten() - batch.y.flatten()).square()
-        errors.append(squares.reshape(-1, len(variance)).mean(0))
+        error = squares.reshape(-1, len(variance)).nanmean(0)
+        errors.append(error.where(~error.isnan(), variance))  # the batch may lack a rare target
     return (torch.stack(errors) + 1e-4 * variance).log() / 2
 
 

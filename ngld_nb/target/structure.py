@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .batches import Batch, Inputs
+from .gaps import Spread
 from .heads import last_layer, names_in
 from .likelihoods import Likelihood
 from .network import Network, Tensors, with_rows
@@ -33,9 +34,9 @@ def carries_inputs(network: Network, likelihood: Likelihood, batch: Batch) -> bo
     except BREAKDOWNS:
         return False
     carried, y = (part.cpu().double().reshape(batch.rows, -1) for part in (carried, batch.y))
-    variance, size = y.var(0, correction=0).mean(), carried.square().mean()
-    near = (carried - y).square().mean() < 4 * variance
-    alike = (carried != carried[0]).any() and size > y.square().mean() / 16
+    variance, size = Spread.of(y).variance.mean(), carried.square().mean()
+    near = (carried - y).square().nanmean() < 4 * variance
+    alike = (carried != carried[0]).any() and size > y.square().nanmean() / 16
     return bool((near or alike) and size > variance.clamp(min=1) / 100)
 
 # %% ../../nbs/target/structure.ipynb #138875cc

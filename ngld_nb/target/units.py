@@ -16,6 +16,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from .batches import Batch, Inputs, is_graph, mapped
+from .gaps import Spread
 from .heads import last_layer
 from .network import Network
 from .probes import as_floats, needed_floats
@@ -80,43 +81,51 @@ class Moments:
 
     def __init__(self, table: bool, targets: bool) -> None:
         self._x = StandardScaler() if table else None
-        self._y = StandardScaler() if targets else None
-        self._pooled = StandardScaler()
+        self._targets = targets
+        self._y: Spread | None = None  # of each entry
+        self._pooled: Spread | None = None  # of all the targets together
+        self.entries = 0  # of y, with those that are missing
+        self.missing = 0
         self.shapes: set[tuple[int, ...]] = set()  # of a row of y
         self._widths: set[int] = set()  # of x
 
     def visit(self, batch: Batch) -> None:
         """Count `batch` in."""
         self.shapes.add(tuple(batch.y.shape[1:]))
+        self.entries += batch.y.numel()
+        self.missing += int(batch.y.isnan().sum())
         if self._x is not None:
             table = batch.inputs.reshape(batch.rows, -1)
             self._widths.add(table.shape[1])
             for part in table.split(4096) if len(self._widths) == 1 else ():
                 self._x.partial_fit(part.cpu().double().numpy())
-        if self._y is not None:
-            y = batch.y.cpu().double().reshape(batch.rows, -1).numpy()
-            self._pooled.partial_fit(y.reshape(-1, 1))
-            if len(self.shapes) == 1:
-                self._y.partial_fit(y)
+        if self._targets:
+            y = batch.y.cpu().double()
+            self._pooled = Spread.of(y.flatten()).joined(self._pooled)
+            self._y = Spread.of(y).joined(self._y) if len(self.shapes) == 1 else None
 
     def x(self) -> tuple[Tensor, Tensor] | None:
         """Of each column, if x is a table, and not sequences of several lengths."""
-        return self._of(self._x) if len(self._widths) == 1 else None
+        if self._x is None or len(self._widths) != 1:
+            return None
+        return torch.tensor(self._x.mean_), torch.tensor(self._x.scale_)
 
     def y(self, shared: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
         """Of each entry, flat. Those that differ only along the axes `shared` are pooled."""
-        scaler: Any = self._y if len(self.shapes) == 1 else self._pooled
-        if not shared or scaler is self._pooled:
-            return self._of(scaler)
-        shape = max(self.shapes)
-        means, variances = (torch.tensor(m).reshape(shape) for m in (scaler.mean_, scaler.var_))
-        mean = means.mean(list(shared), keepdim=True)
-        std = (variances + (means - mean).square()).mean(list(shared), keepdim=True).sqrt()
-        return mean.expand(shape).flatten(), std.where(std > 0, 1.0).expand(shape).flatten()
-
-    @staticmethod
-    def _of(scaler: Any) -> tuple[Tensor, Tensor]:
-        return torch.tensor(scaler.mean_), torch.tensor(scaler.scale_)
+        spread: Any = self._y or self._pooled
+        shape = spread.mean.shape
+        if shared and self._y is not None:
+            spread = spread.pooled([1 + axis for axis in shared])
+        if not spread.known.all():
+            empty = (spread.known.expand(shape)[0] == 0).nonzero()[0].tolist()
+            raise ValueError(
+                f"y[:, {str(empty)[1:-1]}] is missing in every row, so nothing can be learnt of "
+                "it. Drop that target, and its output."
+            )
+        std = spread.variance.sqrt()
+        rounding = spread.known * torch.finfo(std.dtype).eps * spread.mean.abs()
+        std = std.where(std > rounding, 1.0)
+        return spread.mean.expand(shape).flatten(), std.expand(shape).flatten()
 
 # %% ../../nbs/target/units.ipynb #3313f708
 def shared_axes(network: Network, batch: Batch) -> list[int]:
@@ -136,10 +145,11 @@ def shared_axes(network: Network, batch: Batch) -> list[int]:
 def robust(targets: Sequence[Tensor], std: Tensor) -> tuple[Tensor, Tensor]:
     """The centre and scale of some `targets`, for each entry of the plain `std`."""
     y = torch.cat([part.cpu().double().reshape(-1, len(std)) for part in targets])
-    centre = y.median(0).values
+    centre = y.nanmedian(0).values
     deviations = (y - centre).abs()
-    typical = deviations.median(0).values / 0.6745  # both are a Gaussian's standard deviation
-    large = deviations.kthvalue(max(len(y) * 9 // 10, 1), 0).values / 1.6449
+    typical = deviations.nanmedian(0).values / 0.6745  # both are a Gaussian's standard deviation
+    places = (y.isfinite().sum(0, keepdim=True) * 9 // 10 - 1).clamp(min=0)
+    large = deviations.sort(0).values.gather(0, places)[0] / 1.6449  # the gaps sort last
     scale = typical.where(large < 100 * typical, large)  # most targets may be all but equal
     return centre, scale.where(scale > 0, std)
 

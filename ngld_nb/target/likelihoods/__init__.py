@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.distributions import Bernoulli, Categorical, Distribution, constraints
 
 from ...checks import choice, named_classes
+from ..gaps import entry_densities, filled
 
 # %% ../../../nbs/target/likelihoods/index.ipynb #fe4a69f1
 IGNORED = -100  # a label that does not count, as in PyTorch's cross-entropy
@@ -103,6 +104,13 @@ class Likelihood:
 
     def check(self, law: Distribution, y: Tensor) -> None:
         """Raise unless `law`, which is that of one row, could give each row of `y`."""
+        if (law.event_shape or has_labels(law)) and y.isnan().any():
+            raise ValueError(
+                f"y has a missing value, which a {type(law).__name__} distribution cannot leave "
+                f"out. Mark a missing label as {IGNORED}. For numbers, give each entry its own "
+                "distribution, such as a Normal without Independent."
+            )
+        y = filled(y)
         values = y.reshape(-1, *law.event_shape) if law.event_shape else y
         if has_labels(law):
             values = values.where(values != IGNORED, 0)
@@ -157,7 +165,7 @@ def log_density(law: Distribution, y: Tensor) -> Tensor:
         labels = y.long() if isinstance(law, Categorical) else y
         each = law.log_prob(labels * counts).where(counts, 0.0)
     else:
-        each = law.log_prob(y)
+        each = entry_densities(law, y)
     rows: Tensor = each.reshape(len(y), -1).sum(1)
     return rows
 

@@ -36,10 +36,10 @@ class Poisson(Likelihood):
         return Counts(output.exp())
 
     def guess(self, constant: Tensor, y: Tensor) -> Tensor:
-        return 0 * constant + y.mean().clamp(min=1e-3).log()
+        return 0 * constant + y.nanmean().clamp(min=1e-3).log()
 
     def check(self, law: distributions.Distribution, y: Tensor) -> None:
-        if ((y < 0) | (y != y.round())).any():
+        if ((y < 0) | (y.frac() > 0)).any():
             raise ValueError('y must hold counts: whole numbers from 0. If not, use "gaussian".')
 
     def cdf(self, law: Any, y: Tensor) -> Tensor:
