@@ -184,6 +184,7 @@ website:
               - target/index.ipynb
               - auto: target/likelihoods  # the whole folder, so that a new one needs no line here
               - target/gaps.ipynb
+              - target/masks.ipynb
               - target/priors.ipynb
               - target/added.ipynb
               - target/data.ipynb

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..preconditioners.ekfac import EKFAC
 from ..preconditioners.kfac import KFAC, rotate, unrotate
+from ..preconditioners.layers import join
 from ..preconditioners.rmsprop import running_mean
 from ..target.batches import Batch
 from ..target.curvature import layer_terms
@@ -98,7 +99,9 @@ def measure(
             mean.decay = decay
             if number in terms.layers:
                 mean.update(*terms.layers[number], refresh)
-            elif (square := terms.squares.get(block["names"][0])) is not None:
+            elif block["names"][0] in terms.squares:
+                square, *biases = (terms.squares[name] for name in block["names"])
+                square = join([square, *biases]) if biases else square
                 mean.updates += 1
                 mean.curvature = running_mean(mean.curvature, square, mean.updates, decay)
             after.append(vars(mean))

@@ -21,7 +21,7 @@ from .samples import Samples
 from .skill import is_clear
 from .tally import Tally
 from .usability import assess
-from ..target.baseline import model_score
+from ..target.baseline import has_one_label, model_score
 from ..target.energy import law_of
 from ..target.likelihoods import Likelihood, drawn_from, unchecked
 from ..target.loaders import seeded
@@ -38,6 +38,7 @@ def spaced(values: Tensor) -> Tensor:
 
 def log_odds(logits: Tensor) -> Tensor:
     """Of the likeliest class, from `(samples, predictions, classes)`: `(samples, predictions)`."""
+    logits = logits.clamp(min=-1e4)  # a mask may leave one class alone
     likeliest = logits.softmax(2).mean(0).argmax(1).expand(len(logits), -1)[..., None]
     rest = logits.scatter(2, likeliest, -torch.inf)
     return logits.gather(2, likeliest)[..., 0] - rest.logsumexp(2)
@@ -111,7 +112,7 @@ def gather(evidence: Evidence, batches: Iterable[tuple[Iterator[Tensor], Any]]) 
         if not tally.scores or has_scored(tally, 50):
             return
         if not looked and has_scored(tally, 1):
-            if is_clear(tally.gains()):
+            if not has_one_label(tally.likelihood, tally.targets) and is_clear(tally.gains()):
                 return
             looked = True
     if tally.y is not None and len(tally.y) != tally.rows:

@@ -28,6 +28,7 @@ from ..target.heads import Shortcut, shortcut
 from ..target.layout import network_for_images
 from ..target.likelihoods import Likelihood, per_output
 from ..target.likelihoods.gaussian import Gaussian
+from ..target.masks import is_sound
 from ..target.network import Network, with_rows
 
 # %% ../../nbs/posterior/outputs.ipynb #5c8f3dad
@@ -58,7 +59,7 @@ def outputs_of(
     units, scales = samples.header.units, None
     for sample in samples:
         output = with_rows(output_of(network, sample, inputs), rows).cpu()
-        if not output.isfinite().all():
+        if not is_sound(likelihood, output):
             raise ValueError("The model's output is NaN or infinite. Has the chain diverged?")
         if units.y_mean is not None and units.y_std is not None:
             row, shape = units.y_shape, likelihood.centre(output).shape[1:]

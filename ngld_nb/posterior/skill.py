@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .storage import Sample
 from .tangent import output_of
-from ..target.baseline import constant_score, model_score, varying
+from ..target.baseline import gain_of, model_score, varying
 from ..target.batches import Batch
 from ..target.data import Data
 from ..target.energy import Target
@@ -72,7 +72,7 @@ def gains(
     """Each row's score, less the best constant's."""
     each, outputs, targets = log_likelihoods(target, samples, batches)
     score = held_out_score(each) if held_out else left_out_score(each, target.temperature)
-    gain = score - constant_score(target.likelihood, outputs, targets)
+    gain = gain_of(score, target.likelihood, outputs, targets)
     may_stray = not held_out and target.likelihood.takes_logits and not target.data.is_whole
     return hedged(gain) if may_stray else gain
 

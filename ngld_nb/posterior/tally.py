@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from .outputs import joined, logits_of, padded
 from .skill import held_out_score
-from ..target.baseline import constant_score, varying
+from ..target.baseline import gain_of, varying
 from ngld_nb.target.batches import (
     Batch,
     Inputs,
@@ -115,7 +115,7 @@ class Tally:
         """Each row's score, less the best constant's. A row that has no label is left out."""
         if not self.scores:
             return torch.zeros(0)
-        gains = torch.cat(self.scores) - constant_score(self.likelihood, self.outputs, self.targets)
+        gains = gain_of(torch.cat(self.scores), self.likelihood, self.outputs, self.targets)
         if logits_of(self.likelihood, self.outputs[0]) is None:
             return gains
         return gains[torch.cat([(y != IGNORED).reshape(len(y), -1).any(1) for y in self.targets])]

@@ -33,7 +33,8 @@ def rough_tangent(f: Function, centre: Tensors, move: Tensors, dtype: torch.dtyp
     epsilon: float = torch.finfo(dtype).eps ** (1 / 3)
     ahead = f({name: w + epsilon * move[name] for name, w in centre.items()})
     behind = f({name: w - epsilon * move[name] for name, w in centre.items()})
-    return f(centre) + (ahead - behind) / (2 * epsilon)
+    change = (ahead - behind).where(ahead != behind, 0.0)  # a mask may be infinite
+    return f(centre) + change / (2 * epsilon)
 
 # %% ../../nbs/posterior/tangent.ipynb #939d1e63
 def output_of(network: Network, sample: Sample, inputs: Inputs) -> Tensor:

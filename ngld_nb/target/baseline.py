@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LEAST_ROWS', 'differs', 'varying', 'counted', 'model_score', 'table_score', 'pooled_score', 'chance_gain',
-           'number_score', 'other_score', 'constant_score']
+           'number_score', 'other_score', 'constant_score', 'has_one_label', 'gain_of']
 
 # %% ../../nbs/target/baseline.ipynb #21905c07
 import math
@@ -15,10 +15,10 @@ import torch
 from scipy.special import digamma
 from torch import Tensor
 
-from .constants import best_constant
+from .constants import best_constant, in_place_of
 from .energy import law_of, log_likelihood
 from .gaps import Spread, entry_densities
-from .likelihoods import Likelihood, shape_of, unchecked
+from .likelihoods import IGNORED, Likelihood, shape_of, unchecked
 
 # %% ../../nbs/target/baseline.ipynb #647ef483
 def differs(table: Tensor) -> Tensor:
@@ -111,8 +111,31 @@ def other_score(likelihood: Likelihood, outputs: list[Tensor], ys: list[Tensor])
 def constant_score(
     likelihood: Likelihood, outputs: Sequence[Tensor], targets: Sequence[Tensor]
 ) -> Tensor:
-    """The log-likelihood of each row. The `outputs` are any model's, for their shapes."""
+    """The log-likelihood of each row. The `outputs` are any model's, for their form."""
     score = number_score if likelihood.has_units else other_score
     with torch.inference_mode(False):
         copies = ([part.cpu().clone() for part in parts] for parts in (outputs, targets))
         return score(likelihood, *copies)
+
+# %% ../../nbs/target/baseline.ipynb #5a3a710c
+def has_one_label(likelihood: Likelihood, targets: Sequence[Tensor]) -> bool:
+    """Whether they are labels, and all the same."""
+    if not likelihood.takes_logits:
+        return False
+    labels = torch.cat([y.flatten() for y in targets])
+    return len(labels[labels != IGNORED].unique()) == 1
+
+
+def gain_of(
+    score: Tensor, likelihood: Likelihood, outputs: Sequence[Tensor], targets: Sequence[Tensor]
+) -> Tensor:
+    """Each row's `score`, less the rival's."""
+    if has_one_label(likelihood, targets):
+        even = [
+            log_likelihood(likelihood, in_place_of(likelihood, f, f.new_zeros(()))[None], None, y)
+            for f, y in zip(outputs, (y.cpu() for y in targets), strict=True)
+        ]
+        gain = score - torch.cat(even, 1)[0]
+        if (gain < -0.01).double().mean() > 0.01:  # beyond the rounding of a row without a choice
+            return gain
+    return score - constant_score(likelihood, outputs, targets)

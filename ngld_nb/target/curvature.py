@@ -79,7 +79,7 @@ def layer_terms(target: Target, weights: Weights, batch: Batch) -> Terms:
     groups = target.prior.groups
     batch, weight = target.glimpse(batch)
     numbers = {group.layer: i for i, group in enumerate(groups) if group.layer is not None}
-    others = [group.names[0] for group in groups if group.layer is None]
+    others = [name for group in groups if group.layer is None for name in group.names]
     leaves = {name: weights[name].detach().requires_grad_() for name in others}
     seen = []
 

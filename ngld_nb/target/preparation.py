@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['is_table', 'first_units', 'checked_law', 'usual_batch_size', 'Scaling', 'Prepared', 'settle_x', 'in_units',
-           'scaling_for', 'warn_of_large_inputs', 'warn_of_gaps', 'warn_of_gate', 'without_offsets', 'settle_y',
-           'prepare', 'held_out']
+           'scaling_for', 'warn_of_large_inputs', 'warn_of_angles', 'warn_of_gaps', 'warn_of_gate', 'without_offsets',
+           'settle_y', 'prepare', 'held_out']
 
 # %% ../../nbs/target/preparation.ipynb #59e512bf
 import math
@@ -156,6 +156,16 @@ def warn_of_large_inputs(network: Network, batch: Batch) -> None:
         )
 
 
+def warn_of_angles(law: Any) -> None:
+    """If the targets lie on a circle."""
+    if isinstance(law, torch.distributions.VonMises):
+        warnings.warn(
+            "A prediction's mean, std and interval do not know that angles wrap around. Use its "
+            "log_prob, and take a circular mean of its samples.",
+            stacklevel=2,
+        )
+
+
 def warn_of_gaps(moments: Moments) -> None:
     """If some targets are missing."""
     if moments.missing:
@@ -253,6 +263,7 @@ def prepare(
             variance = variance.to(ready.y.dtype)
     probe = units.batch(first, network)
     warn_of_gaps(moments)
+    warn_of_angles(law)
     if scaling.x and scalable is None:
         warn_of_large_inputs(network, probe)
     if units.y_mean is not None and scalable is not None:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..preconditioners.layers import kronecker_layers
 from .added import Sums
 from .batches import Inputs
-from .heads import layers_called, names_in, watching
+from .heads import elusive_layers, is_transformed, layers_called, names_in, watching
 from .network import Network
 
 # %% ../../nbs/target/priors.ipynb #2ef89ce0
@@ -38,10 +38,13 @@ class Group:
 def groups_of(network: Network, sampled: Collection[str], inputs: Inputs) -> list[Group]:
     """The groups of the weights `sampled`."""
     called, groups = set(layers_called(network, inputs)), []
-    for layer in kronecker_layers(network.model):
+    layers = kronecker_layers(network.model)
+    elusive = elusive_layers(network, layers, inputs)
+    for layer in layers:
         own = [*names_in(network, [layer.weight]), *names_in(network, [layer.bias])]
         if layer in called and own[0] in sampled:
-            groups.append(Group([name for name in own if name in sampled], layer))
+            names = [name for name in own if name in sampled]
+            groups.append(Group(names, None if layer in elusive else layer))
     grouped = {name for group in groups for name in group.names}
     return groups + [Group([name]) for name in sampled if name not in grouped]
 
@@ -92,6 +95,8 @@ def default_variances(network: Network, groups: list[Group], inputs: Inputs) -> 
     def measure(layer: nn.Module, arguments: Any, _: Any, output: Any) -> Any:
         x, w = arguments[0] if arguments else None, next(layer.parameters())
         if not (isinstance(x, Tensor) and x.is_floating_point() and isinstance(output, Tensor)):
+            return None
+        if is_transformed(x):
             return None
         q = float(x.detach().float().square().sum()) / max(x.numel(), 1)
         bias = len(groups[numbers[id(w)]].names) - 1

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from .batches import Inputs, is_sparse, mapped, tensors_in
 from .heads import last_layer, names_in, watching, wild
 from .loaders import seeded
+from .masks import looks_masked
 from .network import Network, evaluating
 
 # %% ../../nbs/target/probes.ipynb #a05614ff
@@ -140,11 +141,14 @@ UNREPEATABLE = (
 
 
 def agree(first: Tensor, second: Tensor, tolerance: float = 1e-4) -> bool:
-    """Whether two outputs are the same, to within `tolerance` of the largest."""
+    """Whether two outputs are the same, to within `tolerance` of the largest that is no mask."""
     if first.shape != second.shape:
         return False
-    size = float(first.nan_to_num(0, 0, 0).abs().max()) if first.numel() else 0.0
-    return first.allclose(second.to(first), rtol=0, atol=tolerance * size, equal_nan=True)
+    mask = looks_masked(first)
+    sizes = first.nan_to_num(0, 0, 0).abs().where(~mask, 0)
+    allowed = tolerance * float(sizes.max()) if first.numel() else 0.0
+    share = tolerance if mask.any() else 0.0
+    return first.allclose(second.to(first), rtol=share, atol=allowed, equal_nan=True)
 
 
 def repeats(network: Network, inputs: Inputs) -> bool:

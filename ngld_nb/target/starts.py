@@ -100,7 +100,7 @@ def check_twins(first: Network, second: Network, sampled: Collection[str], input
 
 # %% ../../nbs/target/starts.ipynb #61e37df1
 def repeated_matrices(first: Network, second: Network) -> list[str]:
-    """The weight matrices that two models of one factory share, apart from constant ones."""
+    """The weight matrices that two models of one factory share, apart from those of 0 and ±1."""
     return [
         name
         for name, tensor in first.tensors.items()
@@ -109,7 +109,8 @@ def repeated_matrices(first: Network, second: Network) -> list[str]:
         and name in second.tensors
         and tensor.ndim > 1
         and tensor.equal(second.tensors[name])
-        and tensor.min() < tensor.max()
+        and (tensor != tensor.flatten()[:1]).any()
+        and not tensor.equal(tensor.sgn())
     ]
 
 

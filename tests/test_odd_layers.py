@@ -1,0 +1,93 @@
+"""Layers that a model differentiates, and weights that are not free real numbers."""
+
+import warnings
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.parametrizations import orthogonal
+
+from ngld_nb import fit
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+SHORT = {"likelihood": "gaussian", "steps": 400, "chains": 2, "samples": 20, "progress": False}
+
+
+def by_autograd(energy, x):
+    with torch.enable_grad():
+        return torch.autograd.grad(energy(x.requires_grad_()).sum(), x, create_graph=True)[0]
+
+
+SLOPES = {
+    "autograd": by_autograd,
+    "func": lambda energy, x: torch.func.grad(lambda x: energy(x).sum())(x),
+    "vmap": lambda energy, x: torch.vmap(torch.func.grad(lambda row: energy(row)[0]))(x),
+}
+
+
+class Force(nn.Module):
+    def __init__(self, slope):
+        super().__init__()
+        self.energy = nn.Sequential(nn.Linear(2, 16), nn.Softplus(), nn.Linear(16, 1))
+        self.slope = SLOPES[slope]
+
+    def forward(self, x):
+        return -self.slope(self.energy, x)
+
+
+def springs(rows):
+    x = 2 * torch.rand(rows, 2) - 1
+    return x, -x + 0.1 * torch.randn(rows, 2)
+
+
+@pytest.mark.parametrize(
+    ("slope", "method"), [("autograd", "laplace"), ("func", "langevin"), ("vmap", "laplace")]
+)
+def test_a_force_from_an_energy_has_intervals_as_wide_as_its_noise(slope, method):
+    post = fit(partial(Force, slope), springs(150), method=method, **SHORT)
+    x, y = springs(300)
+    scores = post.predict(x).report(y)
+    assert scores["rmse"] < 0.13 and scores["coverage"] > 0.88
+    assert scores["width"] < 1.5 * 2 * 1.96 * 0.1
+
+
+def rotation(**options):
+    return nn.Sequential(orthogonal(nn.Linear(2, 6), **options), nn.Linear(6, 2))
+
+
+def test_reflections_are_refused_and_the_advice_works():
+    with pytest.raises(ValueError, match=r'original holds signs.*orthogonal_map="cayley"'):
+        fit(rotation, springs(100), **SHORT)
+    post = fit(partial(rotation, orthogonal_map="cayley"), springs(100), **SHORT)
+    weight, (x, y) = post.model[0].weight, springs(300)
+    torch.testing.assert_close(weight.T @ weight, torch.eye(2), rtol=0, atol=1e-4)
+    assert post.predict(x).report(y)["rmse"] < 0.13
+
+
+class Filter(nn.Module):
+    def __init__(self, as_real):
+        super().__init__()
+        gains = torch.randn(2, dtype=torch.cfloat)
+        self.gains = nn.Parameter(torch.view_as_real(gains) if as_real else gains)
+
+    def forward(self, x):
+        gains = self.gains if self.gains.is_complex() else torch.view_as_complex(self.gains)
+        return torch.fft.irfft(gains * torch.fft.rfft(x))
+
+
+def test_complex_weights_are_refused_and_the_advice_works():
+    with pytest.raises(ValueError, match=r"gains is complex.*view_as_real"):
+        fit(partial(Filter, False), springs(100), **SHORT)
+    post = fit(partial(Filter, True), springs(100), **SHORT)
+    x, y = springs(300)
+    assert post.predict(x).report(y)["rmse"] < 0.13
+
+
+def test_an_own_likelihood_of_angles_is_warned_of():
+    def law(f):
+        return torch.distributions.VonMises(f, 20.0)
+
+    with warnings.catch_warnings(record=True, action="always") as heard:
+        fit(lambda: nn.Linear(2, 2), springs(50), **SHORT | {"likelihood": law, "steps": 100})
+    assert "do not know that angles wrap around" in str(heard[0].message)
