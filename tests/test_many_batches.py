@@ -8,7 +8,7 @@ from torch import nn
 
 from ngld_nb import fit
 from ngld_nb.methods import many_batches, underdamped
-from ngld_nb.methods.dynamics import Kernel, injected, scaled
+from ngld_nb.methods.dynamics import Kernel, force_at, injected, scaled
 from ngld_nb.methods.langevin import Langevin
 from ngld_nb.target import assemble
 from ngld_nb.target.likelihoods import likelihood_of
@@ -122,6 +122,27 @@ def test_a_shorter_step_brings_less_heat_so_more_is_injected():
     assert injected(kernel, 1.0).square() == pytest.approx(0.2)
     assert injected(scaled(kernel, 0.5), 1.0).square() == pytest.approx(0.8)
     assert injected(scaled(kernel, 2.0), 1.0) == 0
+
+
+@pytest.mark.parametrize("error", [1 / 2, 1 / 5])
+def test_the_noise_that_it_counts_on_is_measured_whatever_the_metric_says(error, monkeypatch):
+    metric_of = many_batches.metric_of
+
+    def mistaken(*arguments):
+        blocks, S = metric_of(*arguments)
+        return blocks, error * S
+
+    monkeypatch.setattr(many_batches, "metric_of", mistaken)
+    maker = Maker(mlp, None, seed=0)
+    problem = assemble(maker, (X, Y), likelihood_of("bernoulli"), chains=1, batch_size=128)
+    method, target = Langevin(problem.target, steps=1000, seed=0), problem.target
+    state = method.init(problem.weights)
+    while state["step"] < method.warm_up:
+        state = method.advance(state)
+    kernel, weights = state["own"]["kernel"], state["weights"]
+    forces = torch.cat([force_at(target, kernel, weights, b) for b in target.data.everything()])
+    counted_on = (kernel["steps"].square() * kernel["batch_noise"]).sum()
+    assert counted_on / forces.var(0).sum() == pytest.approx(1, abs=0.25)
 
 
 def test_a_stride_that_overheats_is_made_again_and_counted():

@@ -12,7 +12,7 @@ import torch
 
 from ..files import seed_of
 from . import Method, State, with_copies, with_own
-from .dynamics import Kernel, baoab, force_at, injected, moved, scaled
+from .dynamics import Jitter, Kernel, baoab, force_at, injected, moved, scaled
 from .metric import from_basis, plain_blocks, to_basis
 from .warm_up import Stage, Tuning, first_tuning, retune
 from .wide_start import HELD, starts_wide, with_room
@@ -30,8 +30,11 @@ def walk(
     weights, momentum, first = state["weights"], state["own"]["momentum"], state["own"]["batch"]
     heats, at_ends = [], []
     scale = injected(kernel, temperature)
+    jitter = Jitter() if limit < math.inf and "batch_noise" in kernel else None
     for number in range(first, first + steps):
         force = force_at(target, kernel, weights, target.data.batch(number))
+        if jitter:
+            jitter.add(force)
         if limit < math.inf:
             kicked = momentum - force
             force = momentum - kicked * (limit / kicked.norm(dim=1, keepdim=True)).clamp(max=1)
@@ -43,6 +46,8 @@ def walk(
             at_ends.append(heats[-1])
     heat = torch.stack(at_ends or heats).mean(0)
     own = state["own"] | {"momentum": momentum, "batch": first + steps}
+    if jitter:
+        own["jitter"] = jitter.mean()
     step = state["step"] + steps
     return state | {"step": step, "weights": weights, "heat": heat.tolist(), "own": own}
 
