@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributions import Categorical
+from torch.utils.data import DataLoader
 
 from ngld_nb import fit
 from ngld_nb.posterior.tangent import rough_tangent
@@ -83,12 +84,32 @@ def test_a_mask_hides_no_difference_between_two_outputs(mask):
     assert agree(output, output * (1 + 1e-6)) and not agree(output, output + 0.01)
 
 
-@pytest.mark.parametrize("row", [0, 299])
-def test_a_label_that_was_not_on_offer_is_refused(row):
-    (items, offered), y, _ = shop(300, 2.0, 0)
-    offered[row] = torch.arange(5) != y[row]
-    with pytest.raises(ValueError, match="label that the model rules out"):
-        fit(partial(Chooser, -math.inf), ((items, offered), y), **SHORT)
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize("method", ["langevin", "ensemble"])
+@pytest.mark.parametrize("name", ["y", "validation"])
+def test_a_label_that_was_not_on_offer_is_refused(name, method, mask):
+    sets = {"y": shop(300, 2.0, 0)[:2], "validation": shop(300, 2.0, 1)[:2]}
+    (_, offered), y = sets[name]
+    offered[299] = torch.arange(5) != y[299]
+    validation = sets[name] if name == "validation" else None
+    with pytest.raises(ValueError, match=f"{name} has a label that the model rules out"):
+        fit(partial(Chooser, mask), sets["y"], validation=validation, method=method, **SHORT)
+
+
+def test_a_wild_opinion_is_not_taken_for_a_mask():
+    layer = nn.Linear(1, 2, bias=False)
+    layer.weight.data = torch.tensor([[1e4], [-1e4]])
+    with warnings.catch_warnings(action="ignore"):  # such a start is hard to leave
+        post = fit(layer, (torch.ones(20, 1), torch.arange(20) % 2), **SHORT)
+    assert post.run["finished"]
+
+
+def test_batches_of_different_numbers_of_classes_are_refused_at_once():
+    (items, _), y, _ = shop(60, 2.0, 0)
+    batches = [(items[:30], y[:30] % 3), (items[30:, :3], y[30:] % 3)]
+    scorer = nn.Sequential(nn.Linear(2, 1), nn.Flatten())
+    with pytest.raises(ValueError, match="3 classes for one batch and 5 for another"):
+        fit(scorer, DataLoader(batches, batch_size=None, shuffle=True), **SHORT)
 
 
 class Pairs(nn.Module):
@@ -116,7 +137,17 @@ def test_preferences_with_the_chosen_item_first_can_be_learnt(method):
     assert nll < 0.45 and post.diagnose(x, y=y).gain == pytest.approx(math.log(2) - nll, abs=0.02)
 
 
-@pytest.mark.parametrize(("leans", "taste"), [(0, 0.0), (1, 2.0)], ids=["no taste", "a constant"])
-def test_one_label_for_every_row_is_not_enough(leans, taste):
+def test_preferences_without_a_cause_are_not_learnt():
     with pytest.warns(UserWarning, match="no better than ignoring the inputs"):
-        fit(partial(Pairs, leans), preferences(taste, 0), likelihood="bernoulli", **SHORT)
+        fit(partial(Pairs, leans=0), preferences(0.0, 0), likelihood="bernoulli", **SHORT)
+
+
+@pytest.mark.parametrize(("leans", "taste"), [(0, 1e4), (1, 2.0)], ids=["clear", "a constant"])
+def test_a_model_that_never_goes_against_the_one_label_is_not_judged(leans, taste):
+    (chosen, rejected), y = preferences(taste, 0)
+    x = chosen + torch.tensor([0.3, 0]), rejected
+    with pytest.warns(UserWarning, match="Every label is the same.*cannot tell"):
+        post = fit(partial(Pairs, leans), (x, y), likelihood="bernoulli", **SHORT)
+    diagnosis = post.diagnose(x, y=y)
+    assert "learnt" not in diagnosis.failed and diagnosis.gain is None
+    assert "Not checked: whether it has learnt" in diagnosis.advice

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from torch import nn
-from torch.distributions import Gamma, Independent, Normal
+from torch.distributions import Binomial, Gamma, Independent, Normal
 from torch.utils.data import DataLoader, TensorDataset
 
 from ngld_nb import compare, fit
@@ -139,6 +139,22 @@ def test_the_score_to_beat_is_over_the_known_ones():
     each_known = math.log(1.09 / 0.09) / 2  # what the true model gains
     gain = fitted().diagnose(X_NEW, y=Y_NEW).gain
     assert gain == pytest.approx(each_known * float(Y_NEW.isfinite().sum()) / 600, rel=0.1)
+
+
+def test_the_gain_counts_targets_that_the_first_batch_lacks():
+    y = WHOLE_NEW.clone()
+    y[:100, 1:] = y[100:, 0] = y[101:, 2] = math.nan  # the last column has one value
+    gain = fitted().diagnose(X_NEW, 50, y=y).gain
+    assert gain == pytest.approx(math.log(1.09 / 0.09) / 2, rel=0.1)
+
+
+def test_each_column_may_have_a_support_of_its_own():
+    def law(f):
+        return Binomial(torch.tensor([2.0, 100.0, 100.0]), logits=f)
+
+    y = law(X).sample().where(Y.flip(1).isfinite(), math.nan)
+    post = fit(line(), (X, y), likelihood=law, **SHORT)
+    assert (post.draws(X).mean((0, 1)) - X).square().mean() < 0.1
 
 
 def test_conformal_ranks_each_target_among_its_own_known_values():

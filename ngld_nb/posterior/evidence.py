@@ -134,5 +134,8 @@ def verdict_on(evidence: Evidence) -> Diagnosis:
         diagnosis = judge(draws.numpy(), mean_heat(samples))
     moments = tracked(evidence.moments) if evidence.moments else None
     gains = evidence.tally.gains()
-    enough = gains if len(gains) > 1 else None
-    return assess(diagnosis, draws, moments, enough, run, evidence.tally.unfit)
+    unfit = evidence.tally.unfit
+    if len(gains) and not gains.any():
+        unfit = "A constant would be perfect on them."
+    enough = gains if len(gains) > 1 and gains.any() else None
+    return assess(diagnosis, draws, moments, enough, run, unfit)

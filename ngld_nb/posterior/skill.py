@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .storage import Sample
 from .tangent import output_of
-from ..target.baseline import gain_of, model_score, varying
+from ..target.baseline import gain_of, has_one_label, model_score, varying
 from ..target.batches import Batch
 from ..target.data import Data
 from ..target.energy import Target
@@ -113,6 +113,12 @@ def lack_of_skill(
     if not is_clear(gain) and len(data.examples) < data.per_epoch:
         more = islice(data.everything(), 50 * len(data.examples))
         gain = gains(target, samples, more, as_it_is)
+    if not gain.any() and has_one_label(target.likelihood, [b.y for b in target.data.examples]):
+        return (
+            "Every label is the same, and the model hardly ever goes against it. So these rows "
+            "cannot tell whether it predicts better than ignoring the inputs. That is as it should "
+            "be for clear preferences, with the chosen item first. Otherwise, check y."
+        )
     if not is_clear(gain) and held_out and lacks_rare_labels(target, data):
         return (
             f"The {len(gain):,} validation rows have too few of the rarer labels to tell whether "

@@ -27,7 +27,12 @@ from .scales import completed, prior_for
 from .shortcuts import can_run_together, is_small, on_features
 from .starts import Maker, repeated_matrices, starting_weights, warn_of_repeats
 from .units import Units
-from .vetting import check_masked_labels, check_small_batches, sampled_weights
+from ngld_nb.target.vetting import (
+    check_class_counts,
+    check_masked_labels,
+    check_small_batches,
+    sampled_weights,
+)
 
 # %% ../../nbs/target/index.ipynb #7f564b4a
 @dataclass(frozen=True)
@@ -143,7 +148,11 @@ def assemble(
         runner, likelihood, prior, sets[0], learners=start.learners, untrained=start.untrained
     )
     with evaluating(network.model):
-        check_masked_labels(target)
+        check_class_counts(target)
+        for part, name in zip(
+            sets, ["y", "y" if validation is None else "validation"], strict=False
+        ):
+            check_masked_labels(target, part, name)
     bias = free_bias(network, sampled, inputs, start)
     with sampling_mode(network.model, start.learners):
         weights = completed(target, start.weights, defaults, prior_std, bias)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LEAST_ROWS', 'differs', 'varying', 'counted', 'model_score', 'table_score', 'pooled_score', 'chance_gain',
-           'number_score', 'other_score', 'constant_score', 'has_one_label', 'gain_of']
+           'number_score', 'other_score', 'constant_score', 'has_one_label', 'has_lone_target', 'gain_of']
 
 # %% ../../nbs/target/baseline.ipynb #21905c07
 import math
@@ -29,7 +29,8 @@ def differs(table: Tensor) -> Tensor:
 def varying(likelihood: Likelihood, first: Tensor) -> Tensor | None:
     """Which entries of a row count, from the `first` batch of targets. `None` if all do."""
     table = first.cpu().reshape(len(first), -1)
-    varies = differs(table)
+    gaps = table.isnan()
+    varies = differs(table) | (gaps.any(0) & ((~gaps).sum(0) < 2))  # too few to tell
     return varies if likelihood.has_units and varies.any() and not varies.all() else None
 
 
@@ -87,7 +88,7 @@ def number_score(likelihood: Likelihood, outputs: list[Tensor], ys: list[Tensor]
     if outputs[0].ndim <= 2:
         return table_score(likelihood, table, each)
     pooled = pooled_score(likelihood, tables, each)
-    varies = differs(table).all()
+    varies = differs(table).all() and not table.isnan().any()
     chance = chance_gain(2 * (table.shape[1] - 1), len(table)) if varies else math.inf
     apart = table_score(likelihood, table, each) - chance
     return apart if apart.mean() > pooled.mean() else pooled
@@ -126,6 +127,13 @@ def has_one_label(likelihood: Likelihood, targets: Sequence[Tensor]) -> bool:
     return len(labels[labels != IGNORED].unique()) == 1
 
 
+def has_lone_target(likelihood: Likelihood, targets: Sequence[Tensor]) -> Tensor:
+    """Whether each row has a column's only value, which a constant would give exactly."""
+    entries = varying(likelihood, targets[0])
+    table = torch.cat([counted(y, entries) for y in targets])
+    return table[:, ~differs(table)].isfinite().any(1)
+
+
 def gain_of(
     score: Tensor, likelihood: Likelihood, outputs: Sequence[Tensor], targets: Sequence[Tensor]
 ) -> Tensor:
@@ -136,6 +144,9 @@ def gain_of(
             for f, y in zip(outputs, (y.cpu() for y in targets), strict=True)
         ]
         gain = score - torch.cat(even, 1)[0]
-        if (gain < -0.01).double().mean() > 0.01:  # beyond the rounding of a row without a choice
-            return gain
-    return score - constant_score(likelihood, outputs, targets)
+        against = (gain < -0.01).double().mean()  # beyond the rounding of a row without a choice
+        return gain if against > 0.01 else torch.zeros_like(gain)
+    gain = score - constant_score(likelihood, outputs, targets)
+    if likelihood.has_units and outputs[0].ndim == 2 and any(y.isnan().any() for y in targets):
+        return gain.where(~has_lone_target(likelihood, targets), 0.0)
+    return gain

@@ -15,9 +15,11 @@ from torch.distributions import Distribution
 
 # %% ../../nbs/target/gaps.ipynb #a1a7d909
 def filled(y: Tensor) -> Tensor:
-    """`y`, with one of its own values in each gap."""
-    gaps = y.isnan()
-    return y.where(~gaps, y.nanmedian()) if gaps.any() else y
+    """`y`, with its column's median in each gap, or that of all if the column is empty."""
+    if not y.isnan().any():
+        return y
+    y = y.where(~y.isnan(), y.nanmedian(0).values)
+    return y.where(~y.isnan(), y.nanmedian())
 
 
 def entry_densities(law: Distribution, y: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.distributions import Bernoulli, Categorical, Distribution, constraints
 
 from ...checks import choice, named_classes
-from ..gaps import entry_densities, filled
+from ..gaps import entry_densities
 
 # %% ../../../nbs/target/likelihoods/index.ipynb #fe4a69f1
 IGNORED = -100  # a label that does not count, as in PyTorch's cross-entropy
@@ -110,14 +110,14 @@ class Likelihood:
                 f"out. Mark a missing label as {IGNORED}. For numbers, give each entry its own "
                 "distribution, such as a Normal without Independent."
             )
-        y = filled(y)
         values = y.reshape(-1, *law.event_shape) if law.event_shape else y
         if has_labels(law):
             values = values.where(values != IGNORED, 0)
         elif same_entries(y.shape, shape_of(law)):
             values = y.reshape(-1, *shape_of(law)[1:])
         support = support_of(law)
-        if support is not None and not support.check(values).all():
+        missing = False if law.event_shape else values.isnan()
+        if support is not None and not (support.check(values) | missing).all():
             raise ValueError(
                 f"y has values that a {type(law).__name__} distribution cannot give: its support "
                 f"is {support}. Correct them, or choose another likelihood."
