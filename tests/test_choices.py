@@ -142,12 +142,15 @@ def test_preferences_without_a_cause_are_not_learnt():
         fit(partial(Pairs, leans=0), preferences(0.0, 0), likelihood="bernoulli", **SHORT)
 
 
+@pytest.mark.parametrize("batch_size", [None, 100])
 @pytest.mark.parametrize(("leans", "taste"), [(0, 1e4), (1, 2.0)], ids=["clear", "a constant"])
-def test_a_model_that_never_goes_against_the_one_label_is_not_judged(leans, taste):
+def test_a_model_that_never_goes_against_the_one_label_is_not_judged(leans, taste, batch_size):
     (chosen, rejected), y = preferences(taste, 0)
     x = chosen + torch.tensor([0.3, 0]), rejected
     with pytest.warns(UserWarning, match="Every label is the same.*cannot tell"):
-        post = fit(partial(Pairs, leans), (x, y), likelihood="bernoulli", **SHORT)
+        post = fit(
+            partial(Pairs, leans), (x, y), likelihood="bernoulli", batch_size=batch_size, **SHORT
+        )
     diagnosis = post.diagnose(x, y=y)
     assert "learnt" not in diagnosis.failed and diagnosis.gain is None
     assert "Not checked: whether it has learnt" in diagnosis.advice

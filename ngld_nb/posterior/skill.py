@@ -74,7 +74,7 @@ def gains(
     score = held_out_score(each) if held_out else left_out_score(each, target.temperature)
     gain = gain_of(score, target.likelihood, outputs, targets)
     may_stray = not held_out and target.likelihood.takes_logits and not target.data.is_whole
-    return hedged(gain) if may_stray else gain
+    return hedged(gain) if may_stray and gain.any() else gain
 
 
 def is_clear(gain: Tensor) -> bool:
