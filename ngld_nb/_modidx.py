@@ -3554,9 +3554,9 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'ngld_nb/target/vetting.py'),
                                         'ngld_nb.target.vetting.check_model': ( 'target/vetting.html#check_model',
                                                                                 'ngld_nb/target/vetting.py'),
+                                        'ngld_nb.target.vetting.check_odd_weights': ( 'target/vetting.html#check_odd_weights',
+                                                                                      'ngld_nb/target/vetting.py'),
                                         'ngld_nb.target.vetting.check_small_batches': ( 'target/vetting.html#check_small_batches',
                                                                                         'ngld_nb/target/vetting.py'),
-                                        'ngld_nb.target.vetting.refuse_odd_weights': ( 'target/vetting.html#refuse_odd_weights',
-                                                                                       'ngld_nb/target/vetting.py'),
                                         'ngld_nb.target.vetting.sampled_weights': ( 'target/vetting.html#sampled_weights',
                                                                                     'ngld_nb/target/vetting.py')}}}

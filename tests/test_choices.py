@@ -87,12 +87,13 @@ def test_a_mask_hides_no_difference_between_two_outputs(mask):
 @pytest.mark.parametrize("mask", MASKS)
 @pytest.mark.parametrize("method", ["langevin", "ensemble"])
 @pytest.mark.parametrize("name", ["y", "validation"])
-def test_a_label_that_was_not_on_offer_is_refused(name, method, mask):
+def test_a_label_that_was_not_on_offer_is_objected_to(name, method, mask):
     sets = {"y": shop(300, 2.0, 0)[:2], "validation": shop(300, 2.0, 1)[:2]}
     (_, offered), y = sets[name]
     offered[299] = torch.arange(5) != y[299]
     validation = sets[name] if name == "validation" else None
-    with pytest.raises(ValueError, match=f"{name} has a label that the model rules out"):
+    objection = ValueError if mask == -math.inf else UserWarning  # which is an error here
+    with pytest.raises(objection, match=f"{name} has a label that the model rules out"):
         fit(partial(Chooser, mask), sets["y"], validation=validation, method=method, **SHORT)
 
 

@@ -56,8 +56,8 @@ def rotation(**options):
     return nn.Sequential(orthogonal(nn.Linear(2, 6), **options), nn.Linear(6, 2))
 
 
-def test_reflections_are_refused_and_the_advice_works():
-    with pytest.raises(ValueError, match=r'original holds signs.*orthogonal_map="cayley"'):
+def test_reflections_are_warned_of_and_the_advice_works():
+    with pytest.raises(UserWarning, match=r'original holds signs.*orthogonal_map="cayley"'):
         fit(rotation, springs(100), **SHORT)
     post = fit(partial(rotation, orthogonal_map="cayley"), springs(100), **SHORT)
     weight, (x, y) = post.model[0].weight, springs(300)
