@@ -1,6 +1,7 @@
 """The samplers under DistributedDataParallel, in two processes on the loopback interface."""
 
 import copy
+import os
 import socket
 from datetime import timedelta
 from functools import partial
@@ -63,7 +64,8 @@ def replica(rank, folder):
     wrapper = DistributedDataParallel(model)
     found["halves"] = train(wrapper, EKSGLD(wrapper, **options), [t[rank::2] for t in whole])
     torch.save(found, folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # Gloo's threads can abort the process while Python shuts down
 
 
 @pytest.fixture(scope="module")
