@@ -3140,6 +3140,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                          'ngld_nb.target.baseline.counted': ('target/baseline.html#counted', 'ngld_nb/target/baseline.py'),
                                          'ngld_nb.target.baseline.differs': ('target/baseline.html#differs', 'ngld_nb/target/baseline.py'),
                                          'ngld_nb.target.baseline.gain_of': ('target/baseline.html#gain_of', 'ngld_nb/target/baseline.py'),
+                                         'ngld_nb.target.baseline.gain_on_even_odds': ( 'target/baseline.html#gain_on_even_odds',
+                                                                                        'ngld_nb/target/baseline.py'),
                                          'ngld_nb.target.baseline.has_lone_target': ( 'target/baseline.html#has_lone_target',
                                                                                       'ngld_nb/target/baseline.py'),
                                          'ngld_nb.target.baseline.has_one_label': ( 'target/baseline.html#has_one_label',

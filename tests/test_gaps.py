@@ -148,6 +148,20 @@ def test_the_gain_counts_targets_that_the_first_batch_lacks():
     assert gain == pytest.approx(math.log(1.09 / 0.09) / 2, rel=0.1)
 
 
+def test_sequences_of_several_lengths_may_have_gaps():
+    batches = []
+    for length in (4, 6, 9):
+        x = torch.randn(20, length, 1)
+        y = 2 * x[..., 0] + 0.1 * torch.randn(20, length)
+        y[::2, -2:] = math.nan
+        batches.append((x, y))
+    loader = DataLoader(batches, batch_size=None, shuffle=True)
+    post = fit(
+        lambda: nn.Sequential(nn.Linear(1, 1), nn.Flatten()), loader, likelihood="gaussian", **SHORT
+    )
+    assert post.predict(x).report(y)["rmse"] < 0.13
+
+
 def test_each_column_may_have_a_support_of_its_own():
     def law(f):
         return Binomial(torch.tensor([2.0, 100.0, 100.0]), logits=f)

@@ -72,15 +72,14 @@ def number_scorer(prediction: NumberPrediction, y: Any) -> Scorer:
     known = y.isfinite()
     sums = {
         "rmse": by_row((prediction.mean - y).square().where(known, 0)),
-        "nll": -by_row(prediction.log_prob(y)),
         "coverage": by_row((low <= y) & (y <= high)),
         "width": by_row((high - low).where(known, 0)),
     }
-    entries = by_row(known)
+    entries, losses = by_row(known), -by_row(prediction.log_prob(y))
 
     def scores(rows: NDArray[np.int64]) -> dict[str, float]:
         means = {name: float(each[rows].sum() / entries[rows].sum()) for name, each in sums.items()}
-        return means | {"rmse": means["rmse"] ** 0.5, "nll": float(sums["nll"][rows].mean())}
+        return {"rmse": means.pop("rmse") ** 0.5, "nll": float(losses[rows].mean())} | means
 
     return scores
 

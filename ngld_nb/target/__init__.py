@@ -149,10 +149,9 @@ def assemble(
     )
     with evaluating(network.model):
         check_class_counts(target)
-        for part, name in zip(
-            sets, ["y", "y" if validation is None else "validation"], strict=False
-        ):
-            check_masked_labels(target, part, name)
+        check_masked_labels(target, sets[0], "y")
+        for held in sets[1:]:
+            check_masked_labels(target, held, "y" if validation is None else "validation")
     bias = free_bias(network, sampled, inputs, start)
     with sampling_mode(network.model, start.learners):
         weights = completed(target, start.weights, defaults, prior_std, bias)

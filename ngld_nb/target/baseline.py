@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['LEAST_ROWS', 'differs', 'varying', 'counted', 'model_score', 'table_score', 'pooled_score', 'chance_gain',
-           'number_score', 'other_score', 'constant_score', 'has_one_label', 'has_lone_target', 'gain_of']
+           'number_score', 'other_score', 'constant_score', 'has_one_label', 'gain_on_even_odds', 'has_lone_target',
+           'gain_of']
 
 # %% ../../nbs/target/baseline.ipynb #21905c07
 import math
@@ -127,6 +128,19 @@ def has_one_label(likelihood: Likelihood, targets: Sequence[Tensor]) -> bool:
     return len(labels[labels != IGNORED].unique()) == 1
 
 
+def gain_on_even_odds(
+    score: Tensor, likelihood: Likelihood, outputs: Sequence[Tensor], targets: Sequence[Tensor]
+) -> Tensor:
+    """Of each row. All are 0 if the model hardly ever goes against its label."""
+    even = []
+    for f, y in zip(outputs, targets, strict=True):
+        logits = in_place_of(likelihood, f, f.new_zeros(()))
+        even.append(log_likelihood(likelihood, logits[None], None, y.cpu())[0])
+    gain = score - torch.cat(even)
+    against = (gain < -0.01).double().mean()  # beyond the rounding of a row without a choice
+    return gain if against > 0.01 else torch.zeros_like(gain)
+
+
 def has_lone_target(likelihood: Likelihood, targets: Sequence[Tensor]) -> Tensor:
     """Whether each row has a column's only value, which a constant would give exactly."""
     entries = varying(likelihood, targets[0])
@@ -139,14 +153,9 @@ def gain_of(
 ) -> Tensor:
     """Each row's `score`, less the rival's."""
     if has_one_label(likelihood, targets):
-        even = [
-            log_likelihood(likelihood, in_place_of(likelihood, f, f.new_zeros(()))[None], None, y)
-            for f, y in zip(outputs, (y.cpu() for y in targets), strict=True)
-        ]
-        gain = score - torch.cat(even, 1)[0]
-        against = (gain < -0.01).double().mean()  # beyond the rounding of a row without a choice
-        return gain if against > 0.01 else torch.zeros_like(gain)
+        return gain_on_even_odds(score, likelihood, outputs, targets)
     gain = score - constant_score(likelihood, outputs, targets)
-    if likelihood.has_units and outputs[0].ndim == 2 and any(y.isnan().any() for y in targets):
+    is_table = outputs[0].ndim == 2 and len({y.shape[1:] for y in targets}) == 1
+    if likelihood.has_units and is_table and any(y.isnan().any() for y in targets):
         return gain.where(~has_lone_target(likelihood, targets), 0.0)
     return gain
