@@ -220,6 +220,7 @@ website:
               - methods/microcanonical.ipynb
               - methods/langevin.ipynb
               - methods/map.ipynb
+              - methods/cooling.ipynb
               - methods/descent.ipynb
               - methods/swag.ipynb
               - methods/dropout.ipynb

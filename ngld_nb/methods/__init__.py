@@ -47,7 +47,7 @@ class Method:
     """A way to explore `target` in about `steps` steps."""
 
     name: ClassVar[str]
-    kind: ClassVar[str] = "mcmc"  # or "ensemble" or "gaussian", which claim no convergence
+    kind = "mcmc"  # or "ensemble" or "gaussian", which claim no convergence
     chains: ClassVar[int] = 4  # the default of fit
     trains: ClassVar[bool] = False  # whether it stops early on validation rows, and is not tempered
 

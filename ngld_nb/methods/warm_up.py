@@ -27,7 +27,7 @@ from ngld_nb.methods.metric import (
 from ..target.batches import Batch
 from ..target.energy import Target
 from ..target.heads import names_in
-from ..target.priors import VARIANCES, Weights, learnt_variance
+from ..target.priors import NOISE, VARIANCES, Weights, learnt_variance
 
 # %% ../../nbs/methods/warm_up.ipynb #f00cbcc1
 DAMPING = 0.3
@@ -45,13 +45,15 @@ def widths(blocks: list[Block], S: Tensor, weights: Weights) -> Tensor:
 
 
 def movable(target: Target, weights: Weights) -> Tensor:
-    """1 for each direction, but 0 in a padding row: `(1, d)`."""
+    """1 for each direction, but 0 in a padding row, or a noise that is held: `(1, d)`."""
     blocks = plain_blocks(target)
     ones = {name: torch.ones_like(weights[name][:1]) for block in blocks for name in block["names"]}
     for module in target.network.model.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.padding_idx is not None:
             for name in ones.keys() & names_in(target.network, [module.weight]):
                 ones[name][:, module.padding_idx] = 0
+    if target.prior.holds_noise and NOISE in ones:
+        ones[NOISE].zero_()
     return to_basis(blocks, ones)
 
 # %% ../../nbs/methods/warm_up.ipynb #463c5fe9

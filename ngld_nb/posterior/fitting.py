@@ -210,11 +210,13 @@ def explore(problem: Problem, make: MakeMethod, run: Run, samples: Samples, prog
     method = make(target, run["call"]["steps"])
     stops = method.stops(run["call"]["samples"])
     sampling = "Training" if method.trains else "Sampling"
-    state = resumed_state(samples, method, stops) or method.init(weights)
-    bar = tqdm(
-        total=method.steps, initial=state["step"], unit="step", disable=not progress, mininterval=1
-    )
+    resumed = resumed_state(samples, method, stops)
+    made = resumed["step"] if resumed else 0
+    look: dict[str, Any] = {"desc": "Starting", "unit": "step", "mininterval": 1}
+    bar = tqdm(total=method.steps, initial=made, disable=not progress, **look)
     with bar, checkpoints(samples.folder) as checkpoint:
+        state = resumed or method.init(weights)
+        bar.unpause()  # a pilot's time is no guide to the rest
         while state["step"] < method.steps:
             bar.set_description("Warm-up" if state["step"] < method.warm_up else sampling, False)
             state = method.advance(state)

@@ -8,6 +8,7 @@ __all__ = ['MakeMethod', 'quickened', 'shape_of_run', 'method_for', 'plan']
 # %% ../../nbs/posterior/planning.ipynb #9fcf7198
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from tqdm import tqdm
 
 from ..compiled import compiled
 from ..methods import Method
-from ..methods.shaped_prior import Shape, Shaped, shape_for
+from ..methods.cooling import Cooled, needs_pilot
+from ..methods.shaped_prior import Explorer, Shape, Shaped, shape_for
+from ..methods.underdamped import Underdamped
 from .calibrating import calibrates
 from .drawing import samples_of
 from .records import check_room
@@ -65,10 +68,13 @@ def method_for(
     explorer: type[Method], shape: Shape | None, call: dict[str, Any], target: Target, steps: int
 ) -> Method:
     """As `call` asks for it."""
-    if shape is not None:
-        return Shaped(explorer, shape, target, steps, call["seed"])
     own = {"dropout": call["dropout"]} if "dropout" in call else {}
-    return explorer(target, steps, call["seed"], **own)
+    make: Explorer = partial(explorer, **own)
+    if issubclass(explorer, Underdamped) and needs_pilot(explorer, target):
+        make = partial(Cooled, explorer)
+    if shape is not None:
+        return Shaped(make, shape, target, steps, call["seed"])
+    return make(target, steps, call["seed"])
 
 # %% ../../nbs/posterior/planning.ipynb #c194c9ed
 MakeMethod = Callable[[Target, int], Method]  # for that many steps

@@ -99,8 +99,7 @@ def may_interpolate(target: Target, gain: Tensor) -> bool:
     """Whether a regression has weights enough for its targets, and next to no noise left."""
     batch = target.data.examples[0]
     per_row = int(batch.y.isfinite().sum()) / batch.rows
-    has_room = target.size >= target.data.rows * per_row / 2
-    return target.likelihood.has_units and has_room and bool(gain.median() > 2 * per_row)
+    return target.likelihood.has_units and target.has_room and bool(gain.median() > 2 * per_row)
 
 
 def lack_of_skill(

@@ -72,6 +72,21 @@ class Target:
         names = [name for group in self.prior.groups for name in group.names]
         return sum(self.network.tensors[name].numel() for name in names)
 
+    @property
+    def has_room(self) -> bool:
+        """Whether there is a weight for every two targets, so that it might fit them all."""
+        batch = self.data.examples[0]
+        per_row = int(batch.y.isfinite().sum()) / batch.rows
+        return self.size >= self.data.rows * per_row / 2
+
+    def outputs(self, weights: Weights, batch: Batch) -> Tensor:
+        """`(chains, rows, ...)`. Any running statistics in `weights` are left as they are."""
+        parts = []
+        for some in self._turns({name: w.clone() for name, w in weights.items()}):
+            with self.running(some, batch) as outputs:
+                parts.append(outputs)
+        return torch.cat(parts)
+
     def misfit(self, weights: Weights, batch: Batch) -> Tensor:
         """Minus the log-likelihood of `batch` alone: `(chains,)`."""
         parts = []

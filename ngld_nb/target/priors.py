@@ -60,6 +60,7 @@ class Prior:
     learnt: bool  # whether it may change them
     noise_rate: Tensor | None = None  # b
     may_stall: bool = False  # whether it should then begin wide
+    holds_noise: bool = False  # whether the noise stays where it starts
 
     def energy(self, weights: Weights) -> Tensor:
         """`(chains,)`."""
