@@ -196,6 +196,8 @@ website:
               - target/units.ipynb
               - target/preparation.ipynb
               - target/structure.ipynb
+              - target/formulas.ipynb
+              - target/strays.ipynb
               - target/network.ipynb
               - target/probes.ipynb
               - target/vetting.ipynb
@@ -255,6 +257,7 @@ website:
               - posterior/sizes.ipynb
               - posterior/evidence.ipynb
               - posterior/tally.ipynb
+              - posterior/confidence.ipynb
               - posterior/scores.ipynb
           - section: Estimators
             contents:

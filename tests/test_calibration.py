@@ -242,3 +242,31 @@ def test_bad_requests_change_nothing():
         with pytest.raises(ValueError, match=message):
             request()
     assert post.sharpness == before
+
+
+def with_logits(factor):
+    """A posterior whose logits are its inputs, times `factor`."""
+    layer = nn.Linear(4, 4, bias=False)
+    layer.weight.data = factor * torch.eye(4)
+    post = Posterior(layer)
+    post.collect()
+    return post
+
+
+@pytest.mark.parametrize("factor", [0.3, 10.0])
+def test_diagnose_tells_of_a_classifier_that_is_too_sure_or_unsure(factor):
+    logits = 3 * torch.randn(600, 4)
+    y = torch.distributions.Categorical(logits=logits).sample()
+    post = with_logits(factor)
+    assert ".calibrate" in post.diagnose(logits, 128, y=y).advice
+    assert ".calibrate" not in post.diagnose(logits).advice
+    assert ".calibrate" not in with_logits(1).diagnose(logits, y=y).advice
+    post.sharpness = 1 / factor
+    assert ".calibrate" not in post.diagnose(logits, y=y).advice
+
+
+def test_calibrate_warns_of_a_label_that_has_no_probability():
+    logits, y = torch.randn(50, 4), torch.randint(4, (50,))
+    logits[0, y[0]] = -1e9
+    with pytest.warns(UserWarning, match="no probability at all"):
+        with_logits(1).calibrate(logits, y)

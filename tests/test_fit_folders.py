@@ -18,6 +18,7 @@ from ngld_nb import Posterior, fit
 from ngld_nb.files import Damaged, locked
 from ngld_nb.methods.descent import Descent
 from ngld_nb.methods.underdamped import Underdamped
+from ngld_nb.posterior import samples
 from ngld_nb.posterior.resuming import call_in
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -376,3 +377,20 @@ def test_a_file_of_format_3_predicts_what_it_did():
 def test_an_unfinished_folder_of_format_2_resumes(tmp_path):
     post = v2_run(shutil.copytree(FORMATS / "v2-unfinished", tmp_path / "run"))
     assert len(post) == 2 and post.predict(TABLE).report(3 * TABLE.age)["rmse"] < 2
+
+
+@pytest.mark.parametrize(("most", "reads"), [(2**26, 1), (0, 5)])
+def test_one_prediction_reads_small_samples_once(most, reads, tmp_path, monkeypatch):
+    x = torch.randn(50, 2)
+    options = {"steps": 100, "chains": 1, "progress": False, "folder": tmp_path}
+    post = fit(lambda: nn.Linear(2, 2), (x, (x[:, 0] > 0).long()), **options)
+    expected, read, paths = post.predict(x).probs, samples.read, []
+
+    def counted(path, *arguments, **keywords):
+        paths.append(path.name)
+        return read(path, *arguments, **keywords)
+
+    monkeypatch.setattr(samples, "MOST_REMEMBERED", most)
+    monkeypatch.setattr(samples, "read", counted)
+    torch.testing.assert_close(post.predict(x, 10).probs, expected)
+    assert paths.count("sample-000001.pt") == reads

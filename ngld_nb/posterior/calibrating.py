@@ -7,6 +7,7 @@ __all__ = ['MOST_LABELS', 'MOST_NUMBERS', 'calibrates', 'Votes', 'from_all_over'
            'can_leave_out', 'sharpness_left_out', 'chosen_sharpness', 'doubt_of_plain', 'sharpness_for']
 
 # %% ../../nbs/posterior/calibrating.ipynb #89762626
+import warnings
 from collections.abc import Sequence
 from itertools import islice
 from typing import Any, NamedTuple
@@ -148,4 +149,11 @@ def sharpness_for(plain: ClassPrediction, y: Any) -> float:
     known = labels != IGNORED
     if not known.any():
         raise ValueError(f"Every label is {IGNORED}, so there is nothing to calibrate on.")
-    return clear_sharpness(probs[known].double().log(), labels[known])
+    probs, labels = probs[known], labels[known]
+    if (probs.gather(1, labels[:, None]) <= torch.finfo(probs.dtype).tiny).any():
+        warnings.warn(
+            "The samples give some label no probability at all, so it will flatten every "
+            "prediction. If a mask rules it out, correct the label or the mask.",
+            stacklevel=3,
+        )
+    return clear_sharpness(probs.double().log(), labels)

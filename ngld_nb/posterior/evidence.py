@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from .confidence import Confidence
 from .diagnosis import Diagnosis, judge
 from .outputs import by_chain, logits_of, mean_heat, noises_of
 from .samples import Samples
@@ -63,6 +64,7 @@ class Evidence:
     samples: Samples
     likelihood: Likelihood
     tally: Tally
+    confidence: Confidence
     values: list[Tensor] = field(default_factory=list)  # each (samples, predictions)
     moments: list[Tensor] = field(default_factory=list)  # each (samples, predictions, 2)
 
@@ -72,7 +74,7 @@ class Evidence:
 
     def add(self, outputs: Iterator[Tensor], carried: Any) -> None:
         """Take every sample's output for one batch, which `carried` those targets, if any."""
-        values, moments, each = [], [], []
+        values, moments, each, votes = [], [], [], torch.zeros(())
         for index, raw in enumerate(outputs):
             output = raw if raw.itemsize >= 4 else raw.float()
             if not index:
@@ -86,6 +88,8 @@ class Evidence:
                 with unchecked():
                     law = law_of(self.likelihood, output[None], noise)
                 moments.append(mean_and_variance(law))
+            else:
+                votes = votes + logits.softmax(-1)
             if y is not None:
                 each.append(model_score(self.likelihood, output, noise, y, entries))
         if not self.is_full():
@@ -94,6 +98,8 @@ class Evidence:
             self.moments += [torch.stack(moments)] if moments else []
         if y is not None:
             self.tally.add(torch.cat(each), output, y)
+        if y is not None and not moments:
+            self.confidence.add(votes, y)
 
 # %% ../../nbs/posterior/evidence.ipynb #82cd0495
 def has_scored(tally: Tally, factor: int) -> bool:
@@ -138,4 +144,5 @@ def verdict_on(evidence: Evidence) -> Diagnosis:
     if len(gains) and not gains.any():
         unfit = "A constant would be perfect on them."
     enough = gains if len(gains) > 1 and gains.any() else None
-    return assess(diagnosis, draws, moments, enough, run, unfit)
+    remark = None if unfit else evidence.confidence.note()
+    return assess(diagnosis, draws, moments, enough, run, unfit, remark)

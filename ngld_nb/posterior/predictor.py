@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import whole
+from .confidence import Confidence
 from .evidence import Evidence, gather
 from ngld_nb.posterior.identity import (
     behaviour,
@@ -100,7 +101,8 @@ class Predictor:
 
     def _evidence(self, x: Any, y: Any, batch_size: int) -> Evidence:
         tally = Tally(self._likelihood, self._samples.header.reader, y)
-        evidence = Evidence(self._samples, self._likelihood, tally)
+        confidence = Confidence(self._samples.header.sharpness)
+        evidence = Evidence(self._samples, self._likelihood, tally, confidence)
         carried: deque[Any] = deque()
 
         def batches_of(x: Any, size: int, reader: Reader) -> Iterator[tuple[Inputs, int | None]]:
@@ -118,7 +120,7 @@ class Predictor:
     ) -> Iterator[tuple[Tensor, Iterator[Iterator[Tensor]]]]:
         """One output to look at; and for each batch of `x`, every sample's output."""
         network, samples, header = self._network(), self._samples, self._samples.header
-        with evaluating(self.model), network.using(samples.frozen):
+        with evaluating(self.model), network.using(samples.frozen), samples.remembering():
             raw = batches_of(x, whole("batch_size", batch_size), header.reader)
             batches = ((header.units.inputs(inputs, network), rows) for inputs, rows in raw)
             inputs, rows = next(batches, (None, None))

@@ -204,14 +204,17 @@ def assess(
     gains: Tensor | None = None,
     run: Run | None = None,
     unfit: str | None = None,
+    remark: str | None = None,
 ) -> Diagnosis:
-    """`diagnosis`, with its usability filled in. The tensors and `unfit` are from `Evidence`."""
+    """`diagnosis`, with its usability filled in. The tensors and words are from `Evidence`."""
     found = measured(diagnosis, draws, moments)
     optimised = bool(run and run["kind"] != "mcmc")
     faults, notes = sampling_of(found, draws, moments is None, optimised)
     unlearnt, learnt = skill_of(gains, run)
     faults += unlearnt
     notes += learnt
+    if remark:
+        notes.append(remark)
     if unfit:
         notes.append(f"The targets in x were not used. {unfit}")
     return replace(

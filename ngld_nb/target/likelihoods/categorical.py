@@ -25,8 +25,9 @@ class Categorical(Likelihood):
         if y is not None and y.shape == output.shape and y[0].numel() > 1:
             raise ValueError(
                 "y must hold one class index per row, and has a column for each class. If it is "
-                "one-hot, pass y.argmax(1). If a row can have several labels (multi-label), pass "
-                'likelihood="bernoulli". For regression, pass likelihood="gaussian".'
+                "one-hot, pass y.argmax(1); soft labels are not supported. If a row can have "
+                'several labels (multi-label), pass likelihood="bernoulli". '
+                'For regression, pass likelihood="gaussian".'
             )
         self.axis = self.axis or extra_axis(output, y)
         if self.axis is None:

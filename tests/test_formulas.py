@@ -1,0 +1,74 @@
+"""Models of a few weights, whose form the scaling of the data must not change."""
+
+import pytest
+import torch
+from test_fit_inputs import Custom
+from torch import nn
+
+from ngld_nb import fit
+from ngld_nb.methods.langevin import Langevin
+from ngld_nb.target import preparation
+
+QUICK = {"likelihood": "gaussian", "steps": 600, "chains": 1, "samples": 20, "progress": False}
+CURVES = {
+    "parabola": (lambda a, b, t: a * t**2 + b, 0.5, 1.0),
+    "wave": (lambda a, b, t: a * torch.sin(b * t), 1.0, 0.9),
+    "decay": (lambda a, b, t: a * torch.exp(-b * t), 5.0, 0.5),
+    "logarithm": (lambda a, b, t: a * t.log() + b, 2.0, 10.0),
+    "saturation": (lambda a, b, t: a * t / (b.exp() + t), 8.0, 0.0),
+}
+
+
+def builder(curve):
+    return lambda: Custom(lambda m, t: curve(*m.w, t), w=nn.Parameter(0.8 + 0.1 * torch.rand(2)))
+
+
+def observed(curve, *truth):
+    t = 0.1 + 4 * torch.rand(60, 1)
+    f = curve(*torch.tensor(truth), t)
+    return t, f + 0.1 * torch.randn_like(f), f
+
+
+@pytest.mark.parametrize("standardise", [True, False])
+@pytest.mark.parametrize("name", CURVES)
+def test_the_right_formula_finds_the_truth(name, standardise):
+    t, y, f = observed(*CURVES[name])
+    post = fit(builder(CURVES[name][0]), (t, y), standardise=standardise, **QUICK)
+    assert post.predict(t).report(f)["rmse"] < 0.06
+
+
+def test_a_line_through_the_origin_stays_one():
+    t, y, _ = observed(lambda a, t: a * t, 3.0)
+    post = fit(lambda: nn.Linear(1, 1, bias=False), (t, y), standardise=False, **QUICK)
+    assert post.predict([0.0, 2.0]).mean.flatten().tolist() == pytest.approx([0, 6], abs=0.05)
+
+
+@pytest.mark.parametrize("standardise", [True, False])
+def test_a_layer_without_a_bias_still_gets_the_intercept_that_it_needs(standardise):
+    x = torch.randn(200, 3)
+    x -= x.mean(0)
+    f = 150 + x.sum(1)
+    data = x, f + 0.1 * torch.randn(200)
+    post = fit(lambda: nn.Linear(3, 1, bias=False), data, standardise=standardise, **QUICK)
+    assert post.predict(x).report(f)["rmse"] < 0.05
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_run_that_began_by_scaling_a_formula_goes_on_so(tmp_path, monkeypatch):
+    (t, y, _), advance = observed(*CURVES["wave"]), Langevin.advance
+
+    def run(**options):
+        return fit(builder(CURVES["wave"][0]), (t, y), **QUICK | options).draws(t)
+
+    def interrupted(method, state):
+        if state["step"] == 300:
+            raise KeyboardInterrupt
+        return advance(method, state)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(preparation, "formula_of", lambda *_: None)
+        whole = run()
+        patch.setattr(Langevin, "advance", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            run(folder=tmp_path)
+    assert torch.equal(run(folder=tmp_path), whole)
