@@ -61,6 +61,13 @@ def test_what_gets_no_pilot(make, options, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_long_table_gets_no_pilot(monkeypatch):
+    monkeypatch.setattr(cooling, "pilot_draws", lambda *_: pytest.fail("It ran a pilot."))
+    options = QUICK | {"steps": 100, "method": "map", "likelihood": "gaussian"}
+    fit(lambda: mlp(10, 1, depth=1), friedman(5001)[0], **options)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("began_with_pilot", [True, False])
 def test_a_stopped_run_ends_as_it_would_have(began_with_pilot, tmp_path, monkeypatch):
     (train, x, _), advance = friedman(40), Langevin.advance

@@ -95,7 +95,7 @@ def images():
         (lambda: mlp(3, 1), torch.ones(30, 3), {"prior_std": 1.0}, 1),
         (lambda: mlp(3, 1), torch.ones(30, 3), {"params": ["2", "4"]}, 1),
         (mlp(3, 1), torch.ones(30, 3), {}, 1),
-        (lambda: nn.Linear(3, 1), torch.ones(30, 3), {}, 1),
+        (lambda: nn.Linear(3, 1), torch.ones(30, 3), {}, 100),
         (lambda: mlp(4, 1), torch.ones(30, 4), {}, 1),
         (images, torch.ones(30, 1, 2), {}, 1),
     ],
@@ -107,6 +107,20 @@ def test_what_starts_wide(make, x, options, widening):
     start = Langevin(problem.target, 1000, 0).init(problem.weights)["weights"]
     ratios = start[VARIANCES][0] / problem.weights[VARIANCES][0]
     assert float(ratios.prod()) == pytest.approx(widening, rel=1e-4)
+
+
+def test_a_linear_classifier_does_not_start_wide():
+    maker, law = Maker(lambda: nn.Linear(3, 2), None, 0), likelihood_of("categorical")
+    data = torch.randn(40, 3), torch.randint(2, (40,))
+    assert not assemble(maker, data, law, chains=1, batch_size=None).target.prior.may_stall
+
+
+def test_a_line_finds_a_small_difference_between_its_columns():
+    x = torch.randn(200, 1) + 0.03 * torch.randn(200, 4)
+    f = (x[:, 0] - x[:, 1]) / 0.04
+    options = {"likelihood": "gaussian", "steps": 2000, "chains": 2, "progress": False}
+    post = fit(lambda: nn.Linear(4, 1), (x, f + 0.1 * torch.randn(200)), **options)
+    assert post.predict(x).report(f)["rmse"] < 0.05
 
 
 @pytest.mark.parametrize("batch_size", [None, 20])

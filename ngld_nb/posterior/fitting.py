@@ -97,6 +97,7 @@ def fit(
             layer has its own, which the warm-up learns. A sampler may also shape a wide first
             layer's like its inputs.
         temperature: Divides the whole energy, prior included. "auto" picks it on `validation`.
+            Under 1, a new network on few rows first learns its prior at 1, in `steps` / 4.
         validation: Held-out data, in any form that `data` takes. Adam stops early on it, or else
             on a tenth of `data`, unless that cannot be split or `prior` is given.
         forward: `(model, inputs) -> output`, for a model that returns more than a tensor.

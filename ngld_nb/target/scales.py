@@ -38,7 +38,8 @@ def prior_for(
 ) -> Prior:
     """`y_variance` is `None` if the likelihood has no noise to sample."""
     noise_rate = None if y_variance is None else NOISE_RATE * y_variance
-    may_stall = untrained and len(groups) > 1 and is_long_table(data)
+    has_two_peaks = len(groups) > 1 or noise_rate is not None
+    may_stall = untrained and has_two_peaks and is_long_table(data)
     return Prior(groups, std is None, noise_rate, may_stall)
 
 

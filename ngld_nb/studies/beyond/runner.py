@@ -36,9 +36,9 @@ class Work(NamedTuple):
 
 
 WORKS = {
-    "cnn": Work(contests.cnn, seeds=3, revision=5),
+    "cnn": Work(contests.cnn, seeds=3, revision=6),
     "head": Work(contests.head, seeds=3, revision=4),
-    "cora": Work(contests.cora, seeds=3, revision=3),
+    "cora": Work(contests.cora, seeds=3, revision=4),
     "lenet": Work(contests.lenet, seeds=3, revision=4),
     "breast": Work(partial(contests.medical, "breast"), seeds=1, revision=5),
     "retina": Work(partial(contests.medical, "retina"), seeds=1, revision=5),
