@@ -20,12 +20,13 @@ from .structure import BREAKDOWNS
 def unexplained(J: Tensor, effects: Tensor) -> Tensor:
     """The length of each column of `effects`, outside the span of the columns of `J`."""
     J = nn.functional.normalize(J, dim=0)
-    return (effects - J @ torch.linalg.pinv(J, rtol=1e-6) @ effects).norm(dim=0)
+    lengths: Tensor = (effects - J @ torch.linalg.pinv(J, rtol=1e-6) @ effects).norm(dim=0)
+    return lengths
 
 
 def within(J: Tensor, effects: Tensor) -> Tensor:
     """Whether each lies in that span, to within rounding."""
-    return unexplained(J, effects) <= 1e-3 * effects.norm(dim=0)
+    return unexplained(J, effects).le(1e-3 * effects.norm(dim=0))
 
 
 @dataclass(frozen=True)
