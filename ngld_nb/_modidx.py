@@ -3538,6 +3538,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'ngld_nb.target.priors.first_variances': ( 'target/priors.html#first_variances',
                                                                                   'ngld_nb/target/priors.py'),
                                        'ngld_nb.target.priors.groups_of': ('target/priors.html#groups_of', 'ngld_nb/target/priors.py'),
+                                       'ngld_nb.target.priors.is_trained_adapter': ( 'target/priors.html#is_trained_adapter',
+                                                                                     'ngld_nb/target/priors.py'),
                                        'ngld_nb.target.priors.learnt_variance': ( 'target/priors.html#learnt_variance',
                                                                                   'ngld_nb/target/priors.py'),
                                        'ngld_nb.target.priors.starting_variance': ( 'target/priors.html#starting_variance',

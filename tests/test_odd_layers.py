@@ -5,10 +5,15 @@ from functools import partial
 
 import pytest
 import torch
+from test_fit_inputs import Custom
 from torch import nn
 from torch.nn.utils.parametrizations import orthogonal
 
 from ngld_nb import fit
+from ngld_nb.target import assemble
+from ngld_nb.target.likelihoods import likelihood_of
+from ngld_nb.target.priors import VARIANCES
+from ngld_nb.target.starts import Maker
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 SHORT = {"likelihood": "gaussian", "steps": 400, "chains": 2, "samples": 20, "progress": False}
@@ -91,3 +96,21 @@ def test_an_own_likelihood_of_angles_is_warned_of():
     with warnings.catch_warnings(record=True, action="always") as heard:
         fit(lambda: nn.Linear(2, 2), springs(50), **SHORT | {"likelihood": law, "steps": 100})
     assert "do not know that angles wrap around" in str(heard[0].message)
+
+
+def adapted(size):
+    """A frozen layer, an adapter whose second matrix has that `size`, and a head."""
+    parts = {"base": nn.Linear(32, 32).requires_grad_(False), "head": nn.Linear(32, 2)}
+    parts |= {"down": nn.Linear(32, 4, bias=False), "up": nn.Linear(4, 32, bias=False)}
+    nn.init.normal_(parts["up"].weight, std=size)
+    return Custom(lambda m, x: m.head((m.base(x) + m.up(m.down(x))).tanh()), **parts)
+
+
+@pytest.mark.parametrize(("size", "expected"), [(0.0, 0.005), (0.02, 0.005), (0.4, 0.5)])
+def test_a_trained_adapter_gets_the_narrow_prior_of_a_new_one(size, expected):
+    data = torch.randn(200, 32), torch.randint(2, (200,))
+    maker, law = Maker(adapted(size), None, 0), likelihood_of("categorical")
+    problem = assemble(maker, data, law, chains=1, batch_size=None)
+    names = [group.names[0] for group in problem.target.prior.groups]
+    found = problem.weights[VARIANCES][0, names.index("up.weight")]
+    assert float(found) == pytest.approx(expected, rel=0.01)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Weights', 'NOISE', 'VARIANCES', 'NOISE_RATE', 'GAIN', 'Group', 'groups_of', 'Prior', 'default_variances',
-           'first_variances', 'starting_variance', 'learnt_variance']
+           'is_trained_adapter', 'first_variances', 'starting_variance', 'learnt_variance']
 
 # %% ../../nbs/target/priors.ipynb #0341815b
 from collections.abc import Collection
@@ -18,7 +18,14 @@ from torch import Tensor, nn
 from ..preconditioners.layers import kronecker_layers
 from .added import Sums
 from .batches import Inputs
-from .heads import elusive_layers, is_transformed, layers_called, names_in, watching
+from ngld_nb.target.heads import (
+    elusive_layers,
+    is_transformed,
+    last_layer,
+    layers_called,
+    names_in,
+    watching,
+)
 from .network import Network
 
 # %% ../../nbs/target/priors.ipynb #2ef89ce0
@@ -111,6 +118,13 @@ def default_variances(network: Network, groups: list[Group], inputs: Inputs) -> 
     return found
 
 # %% ../../nbs/target/priors.ipynb #7784e407
+def is_trained_adapter(w: Tensor, default: float) -> bool:
+    """For a matrix within a partly frozen model, whose variance would be `default`."""
+    inputs = w[0].numel()
+    is_small = float(w.detach().float().square().mean()) < default / 10
+    return is_small and inputs <= 64 and len(w) >= 4 * inputs
+
+# %% ../../nbs/target/priors.ipynb #7ceca963
 def first_variances(
     network: Network, groups: list[Group], inputs: Inputs, untrained: bool
 ) -> list[float]:
@@ -120,9 +134,13 @@ def first_variances(
     sums = Sums(tables)
     with sums if untrained and tables else nullcontext():
         defaults = default_variances(network, groups, inputs)
+    has_frozen = sum(len(g.names) for g in groups) < len(list(network.model.parameters()))
+    last = last_layer(network, inputs) if has_frozen else []
     found = []
-    for w, default in zip(firsts, defaults, strict=True):
-        small = default / 100 if w.ndim > 1 and not w.any() else default
+    for group, w, default in zip(groups, firsts, defaults, strict=True):
+        may_adapt = has_frozen and group.layer is not None and group.names[0] not in last
+        is_change = not w.any() or (may_adapt and is_trained_adapter(w, default))
+        small = default / 100 if w.ndim > 1 and is_change else default
         found.append(max(small, sums.sizes.get(id(w), 0)))
     return found
 
