@@ -3567,6 +3567,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'ngld_nb.target.probes.repeats': ('target/probes.html#repeats', 'ngld_nb/target/probes.py'),
                                        'ngld_nb.target.probes.sums_to_one': ('target/probes.html#sums_to_one', 'ngld_nb/target/probes.py')},
             'ngld_nb.target.scales': { 'ngld_nb.target.scales.completed': ('target/scales.html#completed', 'ngld_nb/target/scales.py'),
+                                       'ngld_nb.target.scales.has_twin_columns': ( 'target/scales.html#has_twin_columns',
+                                                                                   'ngld_nb/target/scales.py'),
                                        'ngld_nb.target.scales.is_long_table': ( 'target/scales.html#is_long_table',
                                                                                 'ngld_nb/target/scales.py'),
                                        'ngld_nb.target.scales.prior_for': ('target/scales.html#prior_for', 'ngld_nb/target/scales.py'),

@@ -10,7 +10,7 @@ from ngld_nb.methods import cooling
 from ngld_nb.methods.langevin import Langevin
 from ngld_nb.posterior import planning
 
-pytestmark = pytest.mark.filterwarnings("ignore:With .* optimised weights")
+pytestmark = pytest.mark.filterwarnings("ignore:With .* (optimised|cold) weights")
 QUICK = {"steps": 1000, "chains": 1, "samples": 20, "progress": False}
 COLD = [{"temperature": 0.1}, {"method": "map"}]
 

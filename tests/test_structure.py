@@ -113,7 +113,8 @@ def test_a_force_that_autograd_cannot_reach_says_why(mistake, advice):
 
 
 @pytest.mark.parametrize(
-    ("options", "memorises"), [({"temperature": 0.1}, True), ({"method": "map"}, True), ({}, False)]
+    ("options", "memorises"),
+    [({"temperature": 0.1, "prior": 1}, True), ({"method": "map", "prior": 1}, True), ({}, False)],
 )
 def test_a_fit_that_takes_its_noise_for_zero_is_warned_of(options, memorises, recwarn):
     x = torch.randn(700, 20)

@@ -95,11 +95,12 @@ def images():
         (lambda: mlp(3, 1), torch.ones(30, 3), {"prior_std": 1.0}, 1),
         (lambda: mlp(3, 1), torch.ones(30, 3), {"params": ["2", "4"]}, 1),
         (mlp(3, 1), torch.ones(30, 3), {}, 1),
-        (lambda: nn.Linear(3, 1), torch.ones(30, 3), {}, 100),
+        (lambda: nn.Linear(3, 1), torch.ones(30, 3), {}, 1),
+        (lambda: nn.Linear(3, 1), torch.arange(90.0).reshape(30, 3), {}, 100),
         (lambda: mlp(4, 1), torch.ones(30, 4), {}, 1),
         (images, torch.ones(30, 1, 2), {}, 1),
     ],
-    ids=["numbers", "codes", "stated", "part", "trained", "lone", "few rows", "images"],
+    ids=["numbers", "codes", "stated", "part", "trained", "lone", "twins", "few rows", "images"],
 )
 def test_what_starts_wide(make, x, options, widening):
     maker, law = Maker(make, None, 0), likelihood_of("gaussian")
@@ -111,7 +112,7 @@ def test_what_starts_wide(make, x, options, widening):
 
 def test_a_linear_classifier_does_not_start_wide():
     maker, law = Maker(lambda: nn.Linear(3, 2), None, 0), likelihood_of("categorical")
-    data = torch.randn(40, 3), torch.randint(2, (40,))
+    data = torch.arange(120.0).reshape(40, 3), torch.randint(2, (40,))
     assert not assemble(maker, data, law, chains=1, batch_size=None).target.prior.may_stall
 
 

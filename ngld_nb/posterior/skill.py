@@ -141,10 +141,12 @@ def lack_of_skill(
             "next to no noise, it has memorised them, and its intervals are far too narrow. Pass "
             "validation= to find out, or use the default method at temperature 1."
         )
-    if optimised and not held_out and gain.mean() * data.rows < size:
+    if is_cold and not held_out and gain.mean() * data.rows < size:
+        kind = "optimised" if optimised else "cold"
+        stopping = " A method that trains with Adam then also stops early, as it has not here."
         return (
-            f"With {size:,} optimised weights, the training rows cannot tell whether this model "
+            f"With {size:,} {kind} weights, the training rows cannot tell whether this model "
             "predicts better than ignoring the inputs, or has memorised them. Pass validation= to "
-            "find out. A method that trains with Adam then also stops early, as it has not here."
+            f"find out.{stopping if optimised else ''}"
         )
     return None
