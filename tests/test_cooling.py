@@ -53,11 +53,12 @@ def test_a_regression_neither_dies_nor_takes_its_noise_for_zero(options, depth):
         (lambda: mlp(10, 1), {"method": "ensemble"}),
         (lambda: nn.Linear(10, 1), {"method": "map"}),
         (mlp(10, 1), {"temperature": 0.1}),
+        (lambda: mlp(10, 2), {"temperature": 0.1, "likelihood": "heteroscedastic"}),
     ],
 )
 def test_what_gets_no_pilot(make, options, monkeypatch):
     monkeypatch.setattr(cooling, "pilot_draws", lambda *_: pytest.fail("It ran a pilot."))
-    fit(make, friedman(30)[0], likelihood="gaussian", **QUICK | options | {"steps": 100})
+    fit(make, friedman(30)[0], **QUICK | {"steps": 100, "likelihood": "gaussian"} | options)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

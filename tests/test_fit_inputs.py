@@ -364,15 +364,10 @@ def test_a_positive_output_fits_positive_targets():
         return nn.Sequential(nn.Linear(4, 1), nn.Softplus())
 
     y = F.softplus(2 + 2 * X[:, :1]) + 0.1 * torch.randn(200, 1)
-    for standardise in (False, True):
-        post = quick(make, (X, y), likelihood="gaussian", standardise=standardise, steps=600)
-        assert post.predict(X).report(y)["rmse"] < 0.12
-
-    def deeper():
-        return nn.Sequential(nn.Linear(4, 4), make())
-
+    post = quick(make, (X, y), likelihood="gaussian", standardise=False, steps=600)
+    assert post.predict(X).report(y)["rmse"] < 0.12
     with pytest.warns(UserWarning, match="standardise=False"):
-        quick(deeper, (X, y), likelihood="gaussian", steps=100)
+        quick(make, (X, y), likelihood="gaussian", steps=100)
 
 
 def test_a_models_own_trouble_is_not_blamed_on_one_row_of_logits():

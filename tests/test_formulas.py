@@ -11,6 +11,7 @@ from ngld_nb.target import preparation
 
 QUICK = {"likelihood": "gaussian", "steps": 600, "chains": 1, "samples": 20, "progress": False}
 CURVES = {
+    "line": (lambda a, b, t: a * t + b, 2.0, 5.0),
     "parabola": (lambda a, b, t: a * t**2 + b, 0.5, 1.0),
     "wave": (lambda a, b, t: a * torch.sin(b * t), 1.0, 0.9),
     "decay": (lambda a, b, t: a * torch.exp(-b * t), 5.0, 0.5),
@@ -29,12 +30,24 @@ def observed(curve, *truth):
     return t, f + 0.1 * torch.randn_like(f), f
 
 
-@pytest.mark.parametrize("standardise", [True, False])
 @pytest.mark.parametrize("name", CURVES)
-def test_the_right_formula_finds_the_truth(name, standardise):
+def test_the_right_formula_finds_the_truth(name):
     t, y, f = observed(*CURVES[name])
-    post = fit(builder(CURVES[name][0]), (t, y), standardise=standardise, **QUICK)
+    post = fit(builder(CURVES[name][0]), (t, y), standardise=False, **QUICK)
     assert post.predict(t).report(f)["rmse"] < 0.06
+
+
+@pytest.mark.parametrize("name", ["parabola", "wave", "decay", "line"])
+def test_the_default_scaling_is_warned_of_if_it_changes_the_formula(name, recwarn):
+    curve, *truth = CURVES[name]
+    fit(builder(curve), observed(curve, *truth)[:2], **QUICK | {"steps": 100})
+    assert any("cannot undo" in str(each.message) for each in recwarn) == (name != "line")
+
+
+def test_a_layer_without_a_bias_is_right_under_the_default_scaling():
+    x = 0.5 + torch.randn(300, 1)
+    post = fit(lambda: nn.Linear(1, 1, bias=False), (x, 3 * x + torch.randn_like(x)), **QUICK)
+    assert post.predict(x).report(3 * x)["rmse"] < 0.2
 
 
 def test_a_line_through_the_origin_stays_one():
@@ -58,7 +71,8 @@ def test_a_run_that_began_by_scaling_a_formula_goes_on_so(tmp_path, monkeypatch)
     (t, y, _), advance = observed(*CURVES["wave"]), Langevin.advance
 
     def run(**options):
-        return fit(builder(CURVES["wave"][0]), (t, y), **QUICK | options).draws(t)
+        options |= QUICK | {"standardise": False}
+        return fit(builder(CURVES["wave"][0]), (t, y), **options).draws(t)
 
     def interrupted(method, state):
         if state["step"] == 300:

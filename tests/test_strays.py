@@ -25,7 +25,7 @@ def said(make, data, **options):
 def test_stray_targets(rows, value):
     x, y = make_friedman1(300, noise=1.0, random_state=0)
     y[:rows] = value
-    words = f"such as {value:g}, lie far"
+    words = f"such as {value:.3g}, lie far"
     assert words in said(lambda: nn.Linear(10, 1), (x, y), likelihood="gaussian")
     assert words not in said(lambda: nn.Linear(10, 1), (x, y), likelihood="student")
 
@@ -43,11 +43,11 @@ def test_sparse_or_skewed_columns_are_no_codes(load):
     assert "far from" not in said(lambda: nn.Linear(x.shape[1], 10), (x, y))
 
 
-def test_the_regressor_is_not_bent_by_stray_targets():
-    x, y = make_friedman1(800, noise=1.0, random_state=2)
+def test_the_regressor_warns_of_stray_targets_too():
+    x, y = make_friedman1(300, noise=1.0, random_state=2)
     y[:9] = -999
-    model = BayesianMLPRegressor(steps=4000, random_state=0).fit(x[:300], y[:300])
-    assert model.score(x[300:], y[300:]) > 0.85
+    with pytest.warns(UserWarning, match="such as -999, lie far"):
+        BayesianMLPRegressor(steps=100, random_state=0).fit(x, y)
 
 
 @pytest.mark.filterwarnings("ignore:This posterior predicts no better")
@@ -65,4 +65,4 @@ def test_a_language_model_whose_labels_are_its_inputs(shifted):
     if shifted:
         labels = nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
     words = said(lambda: nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7)), (tokens, labels))
-    assert ("has only to copy" in words) != shifted
+    assert ("learns to copy" in words) != shifted

@@ -19,7 +19,6 @@ from .base import BayesianMLP, seed_from
 from .ties import originals, unrounded, warn_of_spike
 from ..metrics.inputs import Floats
 from ..posterior.sharpness import left_out, sharpness
-from ..target.strays import strays
 
 # %% ../../nbs/estimators/index.ipynb #4ea10f39
 class BayesianMLPRegressor(MultiOutputMixin, RegressorMixin, BayesianMLP):  # type: ignore[misc]
@@ -50,9 +49,7 @@ class BayesianMLPRegressor(MultiOutputMixin, RegressorMixin, BayesianMLP):  # ty
         warn_of_spike(targets[rows])
         targets = unrounded(targets[rows], np.random.default_rng(seed))
         y = targets.reshape(len(rows), *y.shape[1:])
-        likelihood = "student" if strays(torch.from_numpy(targets)).any() else "robust"
-        outputs = targets.shape[1] * (2 if likelihood == "robust" else 1)
-        self._sample(X[rows], y, likelihood, outputs, seed)
+        self._sample(X[rows], y, "robust", 2 * targets.shape[1], seed)
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Floats | tuple[Floats, Floats]:

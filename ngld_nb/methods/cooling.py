@@ -29,7 +29,9 @@ def needs_pilot(explorer: type[Method], target: Target) -> bool:
     """Whether `explorer` would learn the prior of a new network in the cold."""
     is_cold = explorer is MAP or target.temperature < 1
     may_die = target.untrained and len(target.prior.groups) > 1 and target.data.rows <= MOST_ROWS
-    return is_cold and may_die and target.prior.learnt
+    law = target.likelihood
+    may_set_noise = not (law.takes_logits or law.noisy or law.name == "poisson")
+    return is_cold and may_die and target.prior.learnt and not may_set_noise
 
 # %% ../../nbs/methods/cooling.ipynb #060dbab2
 def pilot_draws(target: Target, weights: Weights, steps: int, seed: int) -> list[Weights]:

@@ -113,9 +113,9 @@ def fit(
             own. Without it, a sampler takes a small table all at once, even from a DataLoader.
         standardise: Whether to centre and scale the columns of a lone table, and regression's y.
             Without it a new model's y is still scaled, unless `prior` is given or the output is
-            bounded. A model that adds unscaled inputs to its output gets y as it is, and a formula
-            of a few weights only the scaling that they can undo. A trained model gets all its data
-            as it is, even if it is another fit's `.model`.
+            bounded. A formula of a few weights then gets only what they can undo. A model that adds
+            unscaled inputs to its output gets y as it is. A trained model gets all its data as it
+            is, even if it is another fit's `.model`.
         folder: Keep the samples there, and not in memory. The same call resumes a stopped run.
         progress: Whether to show a progress bar.
         seed: The same seed gives the same samples. The global generators are left as they were.

@@ -16,13 +16,13 @@ from torch.utils.data import DataLoader
 from .batches import Batch, Inputs, Reader
 from .data import Data, as_source
 from .energy import Target
-from .heads import last_layer, names_in, shortcut
+from .heads import last_layer, shortcut
 from .holdout import has_loose_rows, split, split_loader
 from .likelihoods import Likelihood
 from .network import Network, evaluating, sampling_mode
 from .preparation import Prepared, Scaling, held_out, prepare, usual_batch_size
 from .priors import Weights, first_variances, groups_of
-from .probes import learners
+from .probes import learners, statistics_of
 from .scales import completed, prior_for
 from .shortcuts import can_run_together, is_small, on_features
 from .starts import Maker, repeated_matrices, starting_weights, warn_of_repeats
@@ -69,7 +69,7 @@ def start_of(
 ) -> Start:
     """It warns of `repeated` matrices, which may have been trained on data not `rescaled`."""
     live = learners(network, sampled, inputs)
-    statistics = [name for m in live for name in names_in(network, m.buffers(recurse=False))]
+    statistics = [name for m in live for name in statistics_of(network, m)]
     weights = starting_weights(maker, network, sampled + statistics, chains, inputs)
     one_start = chains > 1 and all((weights[name] == weights[name][0]).all() for name in sampled)
     warn_of_repeats(repeated, one_start and not maker.trained, rescaled)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_table', 'first_units', 'checked_law', 'usual_batch_size', 'Scaling', 'Prepared', 'settle_x', 'in_units',
            'scaling_for', 'warn_of_large_inputs', 'warn_of_angles', 'warn_of_gaps', 'warn_of_gate', 'without_offsets',
-           'within_formula', 'settle_y', 'allowed_by', 'spread_of_y', 'prepare', 'held_out']
+           'settle_y', 'spread_of_y', 'for_formula', 'prepare', 'held_out']
 
 # %% ../../nbs/target/preparation.ipynb #59e512bf
 import math
@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from .batches import Batch, Reader, is_sparse, take
 from .data import Data, allow_for_loader, as_source, epochs_of, reader_of, survey
-from .formulas import Formula, formula_of
+from .formulas import formula_of, warn_of_formula
 from .gaps import Spread
 from .likelihoods import IGNORED, Likelihood, has_labels, shape_of, unchecked
 from .network import Network, first_output, with_rows
@@ -93,6 +93,7 @@ class Scaling:
     x: bool
     y: bool
     begun: Units | None = None  # of a run that is resumed, and keeps its scales of y
+    centres: bool = True  # whether y is centred, if it is scaled
 
 
 @dataclass(frozen=True)
@@ -127,9 +128,9 @@ def in_units(raw: Data, units: Units, network: Network) -> Data:
 
 # %% ../../nbs/target/preparation.ipynb #9141a81c
 def scaling_for(
-    network: Network, likelihood: Likelihood, batch: Batch, scaling: Scaling, centres: bool
+    network: Network, likelihood: Likelihood, batch: Batch, scaling: Scaling
 ) -> Scaling:
-    """`scaling`, in view of what the model gives for `batch`. It `centres` y, or only scales it."""
+    """`scaling`, in view of what the model gives for `batch`."""
     if not scaling.y:
         return scaling
     low, high = output_range(network, batch.inputs)
@@ -139,7 +140,7 @@ def scaling_for(
     trained = error < Spread.of(batch.y).variance.mean() / 2
     if (low, high) == (-math.inf, math.inf) and not trained:
         return scaling
-    if scaling.x and centres and (low > -2 or high < 2):
+    if scaling.x and (low > -2 or high < 2):
         warnings.warn(
             f"The model's output lies between {low:.3g} and {high:.3g}, but fit standardises y, "
             "which takes it beyond that. Pass standardise=False, or leave the output unbounded.",
@@ -199,52 +200,33 @@ def without_offsets(
     return scalable & ~offsets
 
 
-def within_formula(scalable: Tensor, formula: Formula | None, begun: Units | None) -> Tensor:
-    """The `scalable` columns that a formula allows, or that a run has `begun` to scale."""
-    if formula is None:
-        return scalable
-    if begun is not None and begun.x_std is not None and begun.x_std.shape == scalable.shape:
-        return scalable & (formula.free_columns() | (begun.x_std != 1))
-    return scalable & formula.free_columns()
-
-
 def settle_y(units: Units, mean: Tensor, std: Tensor, scaling: Scaling) -> None:
     """Put into `units` the scales of the targets, if they are to have any."""
     begun = scaling.begun
     if begun is not None and begun.y_mean is not None and begun.y_mean.shape == mean.shape:
         units.y_mean, units.y_std = begun.y_mean, begun.y_std
     elif scaling.y:
-        units.y_mean, units.y_std = mean, std
+        units.y_mean, units.y_std = mean * scaling.centres, std
 
-# %% ../../nbs/target/preparation.ipynb #250616b8
-def allowed_by(
-    network: Network, likelihood: Likelihood, batch: Batch, scalable: Tensor | None, asked: Scaling
-) -> tuple[Tensor | None, Scaling]:
-    """The `scalable` columns and the scaling that was `asked` for, as far as the model allows."""
-    formula = formula_of(network, batch) if asked.x or asked.y else None
-    scales_x, scales_y = False, asked.y and (formula is None or formula.may_scale_y())
-    if asked.x and scalable is not None:
-        scales_x = True
-        scalable = within_formula(scalable, formula, asked.begun)
-        if not likelihood.has_units:
-            scalable = without_offsets(scalable, network, batch.inputs, asked.begun)
-    if scales_y and not scales_x and carries_inputs(network, likelihood, batch):
-        scales_y = False
-    centres = formula is None or formula.is_product() or formula.may_centre_y()
-    return scalable, scaling_for(network, likelihood, batch, replace(asked, y=scales_y), centres)
-
-
+# %% ../../nbs/target/preparation.ipynb #c5a28644
 def spread_of_y(
     network: Network, likelihood: Likelihood, raw: Data, moments: Moments, batch: Batch
 ) -> tuple[Tensor, Tensor]:
-    """Each target's centre and scale. `batch` has its inputs in their final units."""
+    """Each target's centre and scale. `batch` is ready for `network`."""
     shared = shared_axes(network, batch)
     mean, std = moments.y(shared)
     if likelihood.outliers:
         centre, std = robust_pooled([each.y for each in raw.examples], std, shared)
         mean = centre.where(centre.isfinite(), mean)  # the examples may lack a rare target
-    formula = formula_of(network, batch)
-    return (mean if formula is None or formula.may_centre_y() else 0 * mean), std
+    return mean, std
+
+
+def for_formula(network: Network, batch: Batch, scaling: Scaling) -> Scaling:
+    """`scaling`, less what a formula cannot undo, unless the user asked to standardise."""
+    formula = formula_of(network, batch) if scaling.y and not scaling.x else None
+    if formula is None:
+        return scaling
+    return replace(scaling, y=formula.may_scale_y(), centres=formula.may_centre_y())
 
 # %% ../../nbs/target/preparation.ipynb #cf95f707
 def prepare(
@@ -267,7 +249,12 @@ def prepare(
     units, scalable = first_units(network, first)
     ready = units.batch(first, network)
     law = checked_law(network, likelihood, ready)
-    scalable, scaling = allowed_by(network, likelihood, ready, scalable, scaling)
+    scales_x = scaling.x and scalable is not None
+    if scaling.x and scalable is not None and not likelihood.has_units:
+        scalable = without_offsets(scalable, network, ready.inputs, scaling.begun)
+    if scaling.y and not scales_x and carries_inputs(network, likelihood, ready):
+        scaling = replace(scaling, y=False)
+    scaling = for_formula(network, ready, scaling_for(network, likelihood, ready, scaling))
     numbers = likelihood.has_units or likelihood.noisy
     moments = Moments(table=scalable is not None, targets=numbers)
 
@@ -286,13 +273,13 @@ def prepare(
         units.y_shape = list(max(moments.shapes))
     variance = None
     if numbers:
-        dtype = torch.promote_types(network.like.dtype, torch.float32)
-        mean, std = spread_of_y(network, likelihood, raw, moments, units.batch(first, network))
+        mean, std = spread_of_y(network, likelihood, raw, moments, ready)
         own = first.y.dtype if first.y.is_floating_point() else torch.float64
-        predicted = torch.promote_types(own, dtype)
-        settle_y(units, mean.to(predicted), std.to(predicted), scaling)
+        dtype = torch.promote_types(own, ready.y.dtype)  # that of the predictions
+        settle_y(units, mean.to(dtype), std.to(dtype), scaling)
         if likelihood.noisy:
-            variance = (std.square() if units.y_std is None else torch.ones_like(std)).to(dtype)
+            variance = std.square() if units.y_std is None else torch.ones_like(std)
+            variance = variance.to(ready.y.dtype)
     probe = units.batch(first, network)
 
     warn_of_gaps(moments)
@@ -301,9 +288,10 @@ def prepare(
     warn_of_stray_targets(raw.examples, likelihood)
     if scaling.x and units.x_mean is not None:
         warn_of_codes(raw.examples)
+        warn_of_formula(network, ready, scaling.y)
     if scaling.x and scalable is None:
         warn_of_large_inputs(network, probe)
-    if units.y_mean is not None and units.y_mean.any() and scalable is not None:
+    if units.y_mean is not None and scaling.centres and scalable is not None:
         warn_of_gate(network, probe)
     return Prepared(in_units(raw, units, network), probe, reader, units, variance)
 

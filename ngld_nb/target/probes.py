@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FAILURES', 'LARGE', 'UNREPEATABLE', 'as_floats', 'needed_floats', 'numeric_columns', 'code_columns', 'is_large',
            'large_values_reach_a_layer', 'output_range', 'sums_to_one', 'refuse_probabilities', 'agree', 'repeats',
-           'refuse_hidden_weights', 'follows_batches', 'learners']
+           'refuse_hidden_weights', 'follows_batches', 'statistics_of', 'learners']
 
 # %% ../../nbs/target/probes.ipynb #19bd32dd
 import warnings
@@ -190,13 +190,17 @@ def follows_batches(network: Network, path: str, sampled: Collection[str]) -> bo
     return set(names_in(network, module.parameters())) <= set(sampled)
 
 
+def statistics_of(network: Network, module: nn.Module) -> list[str]:
+    """The names of its own buffers. A sparse one, such as a graph's links, is taken as fixed."""
+    return names_in(network, [b for b in module.buffers(recurse=False) if not is_sparse(b)])
+
+
 def learners(network: Network, sampled: Collection[str], inputs: Inputs) -> list[nn.Module]:
     """The modules that stay in training mode while a chain runs."""
     owners = {
-        module: names_in(network, module.buffers(recurse=False))
+        module: statistics_of(network, module)
         for path, module in network.model.named_modules()
-        if names_in(network, module.buffers(recurse=False))
-        and follows_batches(network, path, sampled)
+        if statistics_of(network, module) and follows_batches(network, path, sampled)
     }
     copies = {name: network.tensors[name].clone() for names in owners.values() for name in names}
     with evaluating(network.model), seeded(0, network.like.device):

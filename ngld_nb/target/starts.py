@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from ..files import seed_of
-from .batches import Inputs
+from .batches import Inputs, is_sparse
 from .loaders import seeded
 from .network import Forward, Network, evaluating, first_output, unwrapped
 from .priors import Weights
@@ -28,9 +28,10 @@ MakeModel = Callable[[], nn.Module] | nn.Module
 
 def copy_of(model: nn.Module) -> nn.Module:
     """A deep copy, without the graph of any weight that a hook has computed."""
-    attributes = (value for module in model.modules() for value in vars(module).values())
+    attributes = [value for module in model.modules() for value in vars(module).values()]
     computed = [value for value in attributes if torch.is_tensor(value) and value.grad_fn]
-    ready = {id(value): value.detach().clone() for value in computed}
+    sparse = filter(is_sparse, [*attributes, *model.buffers()])  # deepcopy fails on CSR
+    ready = {id(value): value.detach().clone() for value in [*computed, *sparse]}
     blank: Any = nn.UninitializedBuffer
     for buffer in model.buffers():
         if nn.parameter.is_lazy(buffer):  # it cannot copy itself

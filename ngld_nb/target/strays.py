@@ -48,8 +48,8 @@ def warn_of_stray_targets(batches: Sequence[Batch], likelihood: Likelihood) -> N
     y = torch.cat(ys).reshape(sum(map(len, ys)), -1)
     if len(found := y[strays(y)]):
         warnings.warn(
-            f"Some targets, such as {found[0]:.6g}, lie far from all the rest, and will bend the "
-            'fit. If they are errors or codes, drop them, or pass likelihood="student".',
+            f"Some targets, such as {found[0]:.3g}, lie far from all the rest, and may bend the "
+            "fit near their rows. If they are errors or codes, drop them.",
             stacklevel=2,
         )
 
@@ -79,8 +79,8 @@ def warn_of_unshifted_labels(batch: Batch, likelihood: Likelihood) -> None:
         is_alike = x.shape == y.shape and not x.is_floating_point()
         if is_alike and known.any() and (x.cpu() == y)[known].all():
             warnings.warn(
-                f"Every label equals {name} in its own place, so the model has only to copy it. "
-                "To predict the next token, shift the labels yourself: "
+                f"Every label equals {name} in its own place, so the model learns to copy it. "
+                "To predict the next token instead, shift the labels yourself: "
                 "torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100).",
                 stacklevel=2,
             )
