@@ -34,6 +34,13 @@ def test_a_deep_classifier_on_few_rows_stays_alive(options, batch_size):
     assert post.predict(x[150:650]).report(y[150:650])["accuracy"] > 0.65
 
 
+def test_the_prior_widens_where_the_pilots_own_is_too_narrow():
+    x, y = load_digits(return_X_y=True)
+    options = QUICK | {"method": "map", "steps": 2000}
+    post = fit(lambda: mlp(64, 10, width=64), (x[::18], y[::18]), **options)
+    assert post.predict(x[1::3]).report(y[1::3])["nll"] < 0.8
+
+
 @pytest.mark.parametrize("depth", [1, 3])
 @pytest.mark.parametrize("options", COLD)
 def test_a_regression_neither_dies_nor_takes_its_noise_for_zero(options, depth):
