@@ -55,8 +55,9 @@ def warn_of_stray_targets(batches: Sequence[Batch], likelihood: Likelihood) -> N
 
 
 def warn_of_codes(batches: Sequence[Batch]) -> None:
-    """For a table that is to be standardised."""
-    table = torch.cat([batch.inputs.cpu().double().reshape(batch.rows, -1) for batch in batches])
+    """For a table that is to be standardised. A few thousand of its rows are enough."""
+    parts = [batch.inputs.reshape(batch.rows, -1)[:: batch.rows // 4096 + 1] for batch in batches]
+    table = torch.cat(parts).cpu().double()
     marked = strays(table)
     for column in marked.any(0).nonzero()[:, 0].tolist():
         found = table[marked[:, column], column]
