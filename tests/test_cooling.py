@@ -1,13 +1,15 @@
 """Cold chains and optimised weights under the default prior."""
 
+from contextlib import nullcontext
+from unittest.mock import patch
+
 import pytest
-import torch
 from sklearn.datasets import load_digits, make_friedman1
+from test_structure import assert_resumes
 from torch import nn
 
 from ngld_nb import fit
 from ngld_nb.methods import cooling
-from ngld_nb.methods.langevin import Langevin
 from ngld_nb.posterior import planning
 
 pytestmark = pytest.mark.filterwarnings("ignore:With .* (optimised|cold) weights")
@@ -77,23 +79,15 @@ def test_a_long_table_gets_no_pilot(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("began_with_pilot", [True, False])
-def test_a_stopped_run_ends_as_it_would_have(began_with_pilot, tmp_path, monkeypatch):
-    (train, x, _), advance = friedman(40), Langevin.advance
+def test_a_stopped_run_ends_as_it_would_have(began_with_pilot, tmp_path):
+    train, x, _ = friedman(40)
 
     def run(**options):
         options |= QUICK | {"steps": 400, "temperature": 0.3}
         return fit(lambda: mlp(10, 1), train, likelihood="gaussian", **options).draws(x[:5])
 
-    def interrupted(method, state):
-        if method.target.temperature < 1 and state["step"] == 40:
-            raise KeyboardInterrupt
-        return advance(method, state)
+    def in_the_cold(method, state):
+        return method.target.temperature < 1 and state["step"] == 40
 
-    with monkeypatch.context() as patch:
-        if not began_with_pilot:
-            patch.setattr(planning, "needs_pilot", lambda *_: False)
-        whole = run()
-        patch.setattr(Langevin, "advance", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            run(folder=tmp_path)
-    assert torch.equal(run(folder=tmp_path), whole)
+    no_pilot = patch.object(planning, "needs_pilot", return_value=False)
+    assert_resumes(run, tmp_path, nullcontext() if began_with_pilot else no_pilot, in_the_cold)

@@ -1,12 +1,14 @@
 """Models of a few weights, whose form the scaling of the data must not change."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from test_fit_inputs import Custom
+from test_structure import assert_resumes
 from torch import nn
 
 from ngld_nb import fit
-from ngld_nb.methods.langevin import Langevin
 from ngld_nb.target import preparation
 
 QUICK = {"likelihood": "gaussian", "steps": 600, "chains": 1, "samples": 20, "progress": False}
@@ -67,22 +69,11 @@ def test_a_layer_without_a_bias_still_gets_the_intercept_that_it_needs(standardi
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_run_that_began_by_scaling_a_formula_goes_on_so(tmp_path, monkeypatch):
-    (t, y, _), advance = observed(*CURVES["wave"]), Langevin.advance
+def test_a_run_that_began_by_scaling_a_formula_goes_on_so(tmp_path):
+    t, y, _ = observed(*CURVES["wave"])
 
     def run(**options):
         options |= QUICK | {"standardise": False}
         return fit(builder(CURVES["wave"][0]), (t, y), **options).draws(t)
 
-    def interrupted(method, state):
-        if state["step"] == 300:
-            raise KeyboardInterrupt
-        return advance(method, state)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(preparation, "formula_of", lambda *_: None)
-        whole = run()
-        patch.setattr(Langevin, "advance", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            run(folder=tmp_path)
-    assert torch.equal(run(folder=tmp_path), whole)
+    assert_resumes(run, tmp_path, patch.object(preparation, "formula_of", return_value=None))

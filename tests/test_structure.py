@@ -1,5 +1,7 @@
 """Models that work in the data's own units, and fits that pass through their rows."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from test_fit_inputs import Custom
@@ -33,25 +35,31 @@ def test_an_exposure_keeps_its_scale_and_the_other_columns_get_theirs():
     torch.testing.assert_close(post.predict(new).mean.flatten(), expected, rtol=0.1, atol=0)
 
 
+def assert_resumes(run, folder, old_rule, stops=lambda method, state: state["step"] == 300):
+    """A `run` that is stopped under `old_rule` ends, without that, as it would have with it."""
+    advance = Langevin.advance
+
+    def interrupted(method, state):
+        if stops(method, state):
+            raise KeyboardInterrupt
+        return advance(method, state)
+
+    with old_rule:
+        whole = run()
+        with patch.object(Langevin, "advance", interrupted), pytest.raises(KeyboardInterrupt):
+            run(folder=folder)
+    assert torch.equal(run(folder=folder), whole)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_run_that_began_by_scaling_an_offset_goes_on_so(tmp_path, monkeypatch):
-    data, advance = counts(), Langevin.advance
+def test_a_run_that_began_by_scaling_an_offset_goes_on_so(tmp_path):
+    data = counts()
 
     def run(**options):
         return fit(with_exposure, data, likelihood="poisson", **QUICK | options).draws(data[0])
 
-    def interrupted(method, state):
-        if state["step"] == 300:
-            raise KeyboardInterrupt
-        return advance(method, state)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(preparation, "without_offsets", lambda scalable, *_: scalable)
-        whole = run()
-        patch.setattr(Langevin, "advance", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            run(folder=tmp_path)
-    assert torch.equal(run(folder=tmp_path), whole)
+    old_rule = patch.object(preparation, "without_offsets", lambda scalable, *_: scalable)
+    assert_resumes(run, tmp_path, old_rule)
 
 
 def test_a_classifier_by_distances_has_no_offsets():

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from ..files import seed_of
-from . import Method, State, with_own
+from . import Method, State, with_copies, with_own
 from .langevin import Langevin
 from .map import MAP
 from .underdamped import Underdamped
-from ..target.energy import Target, log_likelihood, noise_of
+from ..target.energy import Target, chain_of, has_room, log_likelihood, noise_of
 from ..target.priors import NOISE, VARIANCES, Weights
 
 # %% ../../nbs/methods/cooling.ipynb #a2898199
@@ -34,7 +34,7 @@ def needs_pilot(explorer: type[Method], target: Target) -> bool:
     return is_cold and may_die and target.prior.learnt and not may_set_noise
 
 # %% ../../nbs/methods/cooling.ipynb #060dbab2
-def pilot_draws(target: Target, weights: Weights, steps: int, seed: int) -> list[Weights]:
+def pilot_draws(target: Target, weights: Weights, steps: int, seed: int) -> list[State]:
     """Up to five of each chain, for a run of that many `steps`."""
     explorer = Langevin if target.data.is_whole else Underdamped
     pilot = explorer(replace(target, temperature=1.0), max(steps // 4, 100), seed_of(seed, "pilot"))
@@ -43,21 +43,23 @@ def pilot_draws(target: Target, weights: Weights, steps: int, seed: int) -> list
     while state["step"] < pilot.steps:
         state = pilot.advance(state)
         if state["step"] in stops:
-            draws.append(state["weights"])
+            draws.append(state)
     return draws
 
 # %% ../../nbs/methods/cooling.ipynb #180a5075
-def misfit_of(target: Target, weights: Weights) -> float:
+def misfit_of(target: Target, state: State) -> float:
     """The chains' mean, on one batch."""
-    copies = {name: w.clone() for name, w in weights.items()}  # running statistics would change
-    return float(target.misfit(copies, target.data.examples[0]).mean())
+    return float(target.misfit(with_copies(state)["weights"], target.data.examples[0]).mean())
 
 
-def misfit_of_mean(target: Target, draws: list[Weights], noise: Tensor | None) -> float:
+def misfit_of_mean(target: Target, draws: list[State], noise: Tensor | None) -> float:
     """m₀, at that `noise` `(1, outputs)`."""
-    batch = target.data.examples[0]
-    means = torch.stack([target.outputs(draw, batch).mean(0) for draw in draws])
-    mean = means.mean(0, keepdim=True)
+    batch, outputs = target.data.examples[0], []
+    for weights in (with_copies(draw)["weights"] for draw in draws):
+        for chain in range(len(weights[VARIANCES])):
+            with target.running(chain_of(weights, chain), batch) as output:
+                outputs.append(output)
+    mean = torch.cat(outputs).mean(0, keepdim=True)
     return -float(log_likelihood(target.likelihood, mean, noise, batch.y).sum())
 
 
@@ -68,11 +70,11 @@ class Bearings(NamedTuple):
     goal: float  # the misfit to reach
 
 
-def bearings_of(target: Target, draws: list[Weights], temperature: float) -> Bearings:
+def bearings_of(target: Target, draws: list[State], temperature: float) -> Bearings:
     """For a run at that `temperature`."""
-    weights, noise = draws[-1], None
+    weights, noise = draws[-1]["weights"], None
     if NOISE in weights:
-        log_noise = torch.cat([draw[NOISE] for draw in draws]).mean(0, keepdim=True)
+        log_noise = torch.cat([draw["weights"][NOISE] for draw in draws]).mean(0, keepdim=True)
         weights = weights | {NOISE: log_noise.repeat(len(weights[NOISE]), 1)}
         noise = noise_of({NOISE: log_noise})
     m_1 = sum(misfit_of(target, draw) for draw in draws) / len(draws)
@@ -95,7 +97,7 @@ class Cooled(Method):
 
     def __init__(self, explorer: type[Underdamped], target: Target, steps: int, seed: int) -> None:
         super().__init__(target, steps, seed)
-        prior = replace(target.prior, learnt=False, holds_noise=target.has_room)
+        prior = replace(target.prior, learnt=False, holds_noise=has_room(target))
         self._inner = explorer(replace(target, prior=prior), steps, seed)
         self._unguided = explorer(target, steps, seed)
         widest = WIDEST if target.data.is_whole else ON_BATCHES
@@ -126,7 +128,7 @@ class Cooled(Method):
     def _widened(self, state: State, made: int, strides: int) -> State:
         weights = state["weights"]
         cooling: dict[str, Any] = state["own"]["cooling"]
-        fits = misfit_of(self.target, weights) <= cooling["goal"]
+        fits = misfit_of(self.target, state) <= cooling["goal"]
         c = next_widening(cooling["widening"], self._most, fits, made, strides)
         weights = weights | {VARIANCES: c / cooling["widening"] * weights[VARIANCES]}
         return with_own(state | {"weights": weights}, cooling=cooling | {"widening": c})

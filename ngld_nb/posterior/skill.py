@@ -19,7 +19,7 @@ from .tangent import output_of
 from ..target.baseline import gain_of, has_one_label, model_score, varying
 from ..target.batches import Batch
 from ..target.data import Data
-from ..target.energy import Target
+from ..target.energy import Target, has_room, targets_per_row
 from ..target.likelihoods import IGNORED
 from ..target.network import evaluating, with_rows
 
@@ -97,9 +97,8 @@ def lacks_rare_labels(target: Target, data: Data) -> bool:
 
 def may_interpolate(target: Target, gain: Tensor) -> bool:
     """Whether a regression has weights enough for its targets, and next to no noise left."""
-    batch = target.data.examples[0]
-    per_row = int(batch.y.isfinite().sum()) / batch.rows
-    return target.likelihood.has_units and target.has_room and bool(gain.median() > 2 * per_row)
+    is_exact = bool(gain.median() > 2 * targets_per_row(target.data))
+    return target.likelihood.has_units and has_room(target) and is_exact
 
 
 def lack_of_skill(
