@@ -272,6 +272,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'ngld_nb.compiled.gliding': { 'ngld_nb.compiled.gliding.Land': ('compiled/gliding.html#land', 'ngld_nb/compiled/gliding.py'),
                                           'ngld_nb.compiled.gliding._add_prior': ( 'compiled/gliding.html#_add_prior',
                                                                                    'ngld_nb/compiled/gliding.py'),
+                                          'ngld_nb.compiled.gliding._copy': ('compiled/gliding.html#_copy', 'ngld_nb/compiled/gliding.py'),
                                           'ngld_nb.compiled.gliding._dot': ('compiled/gliding.html#_dot', 'ngld_nb/compiled/gliding.py'),
                                           'ngld_nb.compiled.gliding._glide': ( 'compiled/gliding.html#_glide',
                                                                                'ngld_nb/compiled/gliding.py'),

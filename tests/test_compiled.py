@@ -29,10 +29,10 @@ from ngld_nb.compiled.gliding import compiled_glide
 from ngld_nb.compiled.misfits import KINDS
 from ngld_nb.compiled.mlp import misfit_and_gradient, scratch_for
 from ngld_nb.compiled.plain import plain_mlp
-from ngld_nb.compiled.target import GLIMPSE, CompiledTarget, each_chain
+from ngld_nb.compiled.target import GLIMPSE, CompiledTarget, each_chain, lands_of
 from ngld_nb.compiled.tiles import CHUNK, STRIP
 from ngld_nb.methods.langevin import Langevin, glided
-from ngld_nb.methods.metric import moved_by, plain_blocks, sizes, to_basis
+from ngld_nb.methods.metric import MAX_WIDTH, moved_by, plain_blocks, sizes, to_basis
 from ngld_nb.methods.microcanonical import unit
 from ngld_nb.posterior import planning
 from ngld_nb.posterior.records import threads
@@ -225,8 +225,8 @@ def check_glide(likelihood, hidden, biases=None, rotated=True, steps=23):
     blocks, plain = plain_blocks(target), plain_blocks(target)
     for block, group in zip(blocks if rotated else [], target.prior.groups, strict=False):
         rows, columns = group.layer.out_features, group.layer.in_features + len(group.names) - 1
-        block["left"] = torch.linalg.qr(torch.randn(3, rows, rows)).Q
-        block["right"] = torch.linalg.qr(torch.randn(3, columns, columns)).Q
+        for side, n in [("left", rows), ("right", columns)]:
+            block[side] = torch.linalg.qr(torch.randn(3, n, n)).Q if n <= MAX_WIDTH else None
     start = to_basis(plain, weights)
     kernel = {"blocks": blocks, "steps": 0.2 + 0.4 * torch.rand_like(start), "friction": 0.03}
     u, before, ends = unit(torch.randn_like(start)), copy.deepcopy(weights), []
@@ -251,6 +251,20 @@ def test_glides_without_rotations_or_biases_and_of_one_step():
     check_glide("categorical", [8, 25, 3], BIASES[2])
     check_glide("robust", [2], steps=1)
     assert len(compiled_glide.signatures) == len(misfit_and_gradient.signatures) == 1
+
+
+@pytest.mark.parametrize("hidden", [[MAX_WIDTH, 4], [3, MAX_WIDTH + 1]])
+def test_glides_with_a_side_that_is_too_wide_to_rotate(hidden):
+    check_glide("gaussian", hidden)
+
+
+def test_a_side_that_is_not_rotated_takes_no_memory():
+    x, (y, outputs) = torch.randn(4, 3000), targets_for("categorical", 4, 1)
+    target, weights = general_target(mlp([3000, outputs]), "categorical", x, y)
+    blocks, fast = plain_blocks(target), on_kernels(target, weights)
+    kernel = {"blocks": blocks, "steps": to_basis(blocks, weights), "friction": 0.0}
+    land = lands_of(fast, kernel, weights, 0)(0, scratch_for(fast.table))
+    assert (land.left.size, land.right.size, land.right_flipped.size) == (outputs**2, 0, 0)
 
 
 # Which models are taken

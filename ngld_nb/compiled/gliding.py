@@ -20,7 +20,10 @@ from ..methods.microcanonical import dot, glide, jolt, stir, travel, turn, unit
 
 # %% ../../nbs/compiled/gliding.ipynb #40442b4a
 class Land(NamedTuple):
-    """Of one chain. Each rotation holds the matrices of all the layers, end to end."""
+    """Of one chain. Each rotation holds the matrices of all the layers, end to end.
+
+    A side that is wider than `widest` is not rotated, and has no matrix.
+    """
 
     table: Table
     scratch: Scratch
@@ -29,6 +32,7 @@ class Land(NamedTuple):
     precisions: Array  # the prior's, for each layer
     noise_rates: Array  # b, for each log noise
     temperature: float
+    widest: int
     left: Array
     right: Array
     right_flipped: Array
@@ -54,14 +58,29 @@ def _times(
             c[i * n + j] = entry
 
 
+@compilable
+def _copy(count: int, source: Array, destination: Array) -> None:
+    for i in range(count):
+        destination[i] = source[i]
+
+
 @kernel
-def _rotate(layers: Array, left: Array, right: Array, back: bool, z: Array, spare: Array) -> None:
+def _rotate(
+    layers: Array, widest: int, left: Array, right: Array, back: bool, z: Array, spare: Array
+) -> None:
     """U_Bᵀ Z U_A in place; or if `back`, and with each U_A flipped, U_B Z U_Aᵀ."""
     for _, n, m, _, start, _ in layers:
         strides = (m, np.int64(1)) if back else (np.int64(1), m)
-        _times(m, n, m, left, strides[0], strides[1], z[start:], spare)
-        _times(m, n, n, spare, n, np.int64(1), right, z[start:])
-        left, right = left[m * m :], right[n * n :]
+        if m > widest:
+            _copy(m * n, z[start:], spare)
+        else:
+            _times(m, n, m, left, strides[0], strides[1], z[start:], spare)
+            left = left[m * m :]
+        if n > widest:
+            _copy(m * n, spare, z[start:])
+        else:
+            _times(m, n, n, spare, n, np.int64(1), right, z[start:])
+            right = right[n * n :]
 
 # %% ../../nbs/compiled/gliding.ipynb #5a8b413b
 @compilable
@@ -85,11 +104,11 @@ def _travel(land: Any, move: Any) -> Any:
     w, layers = land.w, land.table.layers
     for i in range(len(z)):
         z[i] = land.reach[i] * move[i]
-    _rotate(layers, land.left, land.right_flipped, np.bool_(1), z, spare)
+    _rotate(layers, land.widest, land.left, land.right_flipped, np.bool_(1), z, spare)
     for i in range(len(z)):
         w[i] += z[i]
     energy = misfit_and_gradient(land.table, land.scratch, w, g) + _add_prior(land, g)
-    _rotate(layers, land.left, land.right, np.bool_(0), g, spare)
+    _rotate(layers, land.widest, land.left, land.right, np.bool_(0), g, spare)
     return energy / land.temperature, land.reach * g * (1 / land.temperature)
 
 # %% ../../nbs/compiled/gliding.ipynb #9323d0eb

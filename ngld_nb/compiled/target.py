@@ -26,7 +26,7 @@ from .mlp import Scratch, Table, misfit_and_gradient, scratch_for, table_of
 from .plain import plain_mlp
 from ..methods.dynamics import Kernel
 from ..methods.langevin import Glided, glided
-from ..methods.metric import from_basis, moved_by, plain_blocks, sizes, to_basis
+from ..methods.metric import MAX_WIDTH, from_basis, moved_by, plain_blocks, sizes, to_basis
 from ..methods.microcanonical import STIR_EVERY
 from ..target.batches import Batch
 from ..target.energy import Target, chain_of
@@ -96,9 +96,10 @@ class CompiledTarget(Target):
 
 # %% ../../nbs/compiled/target.ipynb #a615a277
 def rotations(kernel: Kernel, side: str, widths: list[int]) -> list[Array]:
-    """Those of one `side` of every layer, each `(chains, width, width)`."""
+    """Those of one `side` of every layer, each `(chains, n, n)`. A side too wide has n = 0."""
     blocks: Any = kernel["blocks"]
     chains = len(kernel["steps"])
+    widths = [0 if n > MAX_WIDTH else n for n in widths]
     return [
         np.tile(np.eye(n, dtype="f"), (chains, 1, 1)) if b[side] is None else b[side].numpy()
         for b, n in zip(blocks, widths, strict=False)  # the noise's is never rotated
@@ -136,7 +137,9 @@ def lands_of(
         arrays = {name: np.ascontiguousarray(part[chain], "f") for name, part in own.items()}
         spare = np.empty((3, len(arrays["w"])), "f")
         temperature = float(target.temperature)
-        return Land(target.table, scratch, temperature=temperature, spare=spare, **arrays)
+        return Land(
+            target.table, scratch, temperature=temperature, widest=MAX_WIDTH, spare=spare, **arrays
+        )
 
     return land
 
