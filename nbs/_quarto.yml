@@ -205,6 +205,8 @@ website:
               - target/scales.ipynb
               - target/constants.ipynb
               - target/baseline.ipynb
+              - target/stand_in.ipynb
+              - target/sparse_columns.ipynb
               - target/holdout.ipynb
               - target/shortcuts.ipynb
               - target/joining.ipynb
@@ -216,6 +218,8 @@ website:
               - methods/dynamics.ipynb
               - methods/warm_up.ipynb
               - methods/wide_start.ipynb
+              - methods/rewriting.ipynb
+              - methods/centring.ipynb
               - methods/shaped_prior.ipynb
               - methods/underdamped.ipynb
               - methods/many_batches.ipynb

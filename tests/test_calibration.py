@@ -1,5 +1,6 @@
 """A classifier's sharpness: what it gains, when it is left at 1, and that it is stored."""
 
+import copy
 import re
 import warnings
 from functools import cache
@@ -11,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from ngld_nb import Posterior, fit
-from ngld_nb.posterior.calibrating import Votes, sharpness_left_out
+from ngld_nb.posterior.calibrating import Votes, modest_sharpness, sharpness_left_out
 from ngld_nb.posterior.records import spread_of
 from ngld_nb.posterior.sharpness import left_out, sharpness
 
@@ -121,6 +122,10 @@ def test_the_samples_that_judge_a_run_come_from_all_along_each_chain():
         assert len(own) == len(chosen) // 4 and max(own) - min(own) > 0.9 * len(samples)
 
 
+def trained():
+    return copy.deepcopy(fitted(method="ensemble", chains=1).model)
+
+
 def frozen_first_layer():
     model = mlp()
     model[0].requires_grad_(False)
@@ -135,20 +140,74 @@ def resampled():
 @pytest.mark.parametrize(
     "call",
     [
-        lambda: (mlp(), TRAIN, {}),
-        lambda: (mlp(), TRAIN, {"method": "dropout"}),
+        lambda: (trained(), TRAIN, {}),
+        lambda: (trained(), TRAIN, {"method": "dropout"}),
         lambda: (frozen_first_layer, TRAIN, {}),
+        lambda: (new_head(150), TRAIN, {}),
         lambda: (mlp, resampled(), {}),
         lambda: (mlp, TRAIN, {"temperature": 0.5}),
         lambda: (mlp, (TRAIN[0], torch.eye(10)[TRAIN[1]]), {"likelihood": "bernoulli"}),
     ],
-    ids=["trained", "trained on its tenth", "frozen", "resampled", "cold", "several labels"],
+    ids=[
+        "trained",
+        "trained on its tenth",
+        "frozen",
+        "many rows",
+        "resampled",
+        "cold",
+        "several labels",
+    ],
 )
 def test_rows_that_cannot_be_left_out_are_not(call):
     model, data, options = call()
     with warnings.catch_warnings(record=True, action="always") as heard:
         assert fit(model, data, calibrate=True, **SHORT | options).sharpness == 1
     assert re.search("calibrate=True did nothing.*validation=", str(heard[-1].message))
+
+
+def new_head(features):
+    backbone = nn.Sequential(nn.Linear(64, features), nn.Tanh()).requires_grad_(False)
+    return nn.Sequential(backbone, nn.Linear(features, 10))
+
+
+@pytest.mark.parametrize("make", [mlp, lambda: new_head(200)], ids=["whole", "a new head"])
+def test_a_model_that_has_not_learnt_these_rows_is_calibrated_however_it_is_passed(make):
+    post = fit(make(), TRAIN, **SHORT)
+    assert nll(post.predict(TEST[0]).probs) < 0.9 * nll(mixture(post))
+
+
+def test_a_new_head_on_features_that_have_memorised_the_rows_is_not_made_surer():
+    x, y = TRAIN
+    y = y.where(torch.rand(150) > 0.3, torch.randint(10, [150]))
+    model = nn.Sequential(nn.Linear(64, 200), nn.ReLU(), nn.Linear(200, 30), nn.ReLU())
+    model.append(nn.Linear(30, 10))
+    optimiser = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(300):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimiser.step()
+    model[-1].reset_parameters()
+    with warnings.catch_warnings(action="ignore"):
+        post = fit(model, (x, y), params="last_layer", **SHORT)
+    assert post.predict(x).report(y)["accuracy"] > 0.98 and post.sharpness == 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_laplace_is_calibrated_even_if_its_few_held_out_rows_have_no_mistake(seed):
+    train = pixels[:400].float() / 8 - 1, digits[:400]
+    post = fit(mlp, train, method="laplace", seed=seed, progress=False)
+    assert nll(post.predict(TEST[0]).probs) < nll(mixture(post)) / 2
+
+
+def test_without_a_mistake_the_confidence_is_raised_to_90_percent_at_most():
+    unsure, sure = (torch.tensor([[p, 1 - p]]).log() for p in (0.7, 0.95))
+    assert 0.88 < (modest_sharpness(unsure) * unsure).softmax(1)[0, 0] <= 0.9
+    assert modest_sharpness(sure) == 1
+
+
+def test_a_trained_model_whose_samples_are_far_too_unsure_is_warned_of():
+    with pytest.warns(UserWarning, match="far too unsure.*validation="):
+        fit(trained(), (TRAIN[0][:40], TRAIN[1][:40]), params="last_layer", **SHORT)
 
 
 def test_copied_rows_do_not_vouch_for_each_other():

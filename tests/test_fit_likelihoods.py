@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import warnings
 from contextlib import nullcontext
 
 import pytest
@@ -9,9 +10,13 @@ import torch
 from scipy import stats
 from test_fit_inputs import X, Y, mlp, quick
 from torch import distributions, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from ngld_nb import Posterior, fit
+from ngld_nb.target import assemble
+from ngld_nb.target.curvature import layer_terms
+from ngld_nb.target.likelihoods import likelihood_of
+from ngld_nb.target.starts import Maker
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -155,6 +160,40 @@ def test_counts_of_any_size(level):
 def log_normal(f):
     exp = distributions.ExpTransform()
     return distributions.TransformedDistribution(distributions.Normal(f[:, 0], f[:, 1].exp()), exp)
+
+
+def with_a_mean(f):
+    return distributions.LogNormal(f[:, 0], f[:, 1].exp())
+
+
+def test_a_drawn_target_that_overflows_leaves_the_curvature_finite():
+    line = nn.Linear(4, 2)
+    line.bias.data[1] = 5.0  # so that most draws are 0 or infinite
+    law = likelihood_of(with_a_mean)
+    problem = assemble(Maker(line, None, 0), (X, X[:, 0].exp()), law, chains=1, batch_size=None)
+    terms = layer_terms(problem.target, problem.weights, problem.target.data.batch(0))
+    _, delta = terms.layers[0]
+    assert delta.isfinite().all() and delta.any()
+
+
+def test_a_mean_that_one_heavy_tail_rules_is_pointed_out():
+    line, y = nn.Linear(4, 2), X[:, 0].exp()
+    line.weight.data[1], line.bias.data[1] = 0, 0
+    post = Posterior(line, with_a_mean)
+    for _ in range(100):
+        post.collect()
+    with warnings.catch_warnings(action="error"):
+        before = post.predict(X).report(y)
+    line.bias.data[1] = 2
+    post.collect()
+    with pytest.warns(UserWarning, match="heavy a tail.*median"):
+        after = post.predict(X).report(y)
+    assert after["width"] == pytest.approx(before["width"], rel=0.5)
+
+
+def test_weights_for_rows_are_refused_by_name():
+    with pytest.raises(ValueError, match="Weights for rows are not supported"):
+        quick(mlp, TensorDataset(X, Y, torch.rand(200)))
 
 
 def test_a_distribution_without_a_mean(tmp_path):

@@ -30,6 +30,46 @@ def test_an_unused_column_is_no_code():
     assert accuracy(post, x) > 0.95
 
 
+def with_a_constant_column(forward, table=X, **options):
+    x = torch.cat([table, torch.full([200, 1], 2.0)], 1)
+    return quick(lambda: Custom(forward, embed=nn.Embedding(3, 1), net=mlp()), (x, Y), **options), x
+
+
+def ignoring_it(m, x):
+    return m.net(x[:, :4])
+
+
+def test_nor_is_an_unused_column_that_is_constant():
+    assert accuracy(*with_a_constant_column(ignoring_it, 1e-4 * X + 1)) > 0.95
+
+
+@pytest.mark.parametrize(
+    "read", [lambda m, c: m.embed(c.long()), lambda m, c: (c[:, None] > 50).float()]
+)
+def test_a_code_that_is_constant_is_still_left_as_it_is(read):
+    post, _ = with_a_constant_column(lambda m, x: m.net(x[:, :4]) * (1 + read(m, x[:, 4])))
+    assert post._samples.header.units.x_mean[4] == 0
+
+
+def test_a_run_that_took_that_column_for_a_code_goes_on_so(tmp_path, monkeypatch):
+    def run(folder):
+        post, x = with_a_constant_column(ignoring_it, folder=folder, steps=200)
+        return post.draws(x)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("ngld_nb.target.preparation.code_columns", lambda _, x, numeric: ~numeric)
+        whole = run(None)
+        stopped(run, tmp_path, 20, monkeypatch)
+    assert run(tmp_path).equal(whole) and not run(None).equal(whole)
+
+
+def test_going_on_from_a_model_that_was_fitted_in_other_units_is_pointed_out():
+    quick(quick(mlp, (X, Y)).model, (X, Y))
+    with pytest.warns(UserWarning) as heard:
+        quick(quick(mlp, (10 + X, Y)).model, (10 + X, Y))
+    assert "comes from a fit that standardised" in str(heard[0].message)
+
+
 def test_large_inputs_out_of_reach_are_pointed_out():
     with pytest.warns(UserWarning, match="far larger than 1"):
         quick(two_inputs, ((X[:, :1], 100 + X[:, 1:]), (X[:, 0] > 0).long()))

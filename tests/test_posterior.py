@@ -220,7 +220,7 @@ def test_bad_files_are_refused_and_run_no_code(tmp_path):
         (lambda: path.write_bytes(pickle.dumps(Payload())), "damaged"),
         (lambda: torch.save(content | {"samples": Payload()}, path), "damaged"),
         (lambda: torch.save({"format_version": 1}, path), "not a posterior"),
-        (lambda: torch.save(content | {"format_version": 5}, path), "Upgrade"),
+        (lambda: torch.save(content | {"format_version": 99}, path), "Upgrade"),
     ]:
         write()
         with pytest.raises(ValueError, match=message):

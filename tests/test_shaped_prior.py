@@ -10,11 +10,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from ngld_nb import Posterior, fit
 from ngld_nb.files import write_checkpoint
-from ngld_nb.methods import shaped_prior
-from ngld_nb.methods.shaped_prior import log_evidence, target_columns
+from ngld_nb.methods import rewriting, shaped_prior
 from ngld_nb.methods.underdamped import Underdamped
 from ngld_nb.posterior.storage import read
 from ngld_nb.target.likelihoods import likelihood_of
+from ngld_nb.target.stand_in import log_evidence, target_columns
 
 pytestmark = pytest.mark.filterwarnings("ignore:This posterior predicts no better")
 
@@ -255,6 +255,6 @@ def test_a_run_of_format_3_was_not_shaped(tmp_path):
 def test_a_shaped_run_never_resumes_without_its_shape(tmp_path, monkeypatch):
     stopped(lambda folder: quick(folder=folder), tmp_path, 130, monkeypatch)
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="began with a shaped"):
-        patch.setattr(shaped_prior, "is_sole_reader", lambda *_: False)
+        patch.setattr(rewriting, "is_sole_reader", lambda *_: False)
         quick(folder=tmp_path)
     assert quick(folder=tmp_path).run["finished"]

@@ -48,6 +48,13 @@ def test_chains_that_have_not_converged_can_be_usable():
     assert str(found).startswith("Usable.") and found.verdict in str(found)
 
 
+@pytest.mark.parametrize(("slope", "lead"), [(2.0, "Usable.\n"), (0.3, "Usable once it is calib")])
+def test_the_first_words_say_if_a_classifier_needs_calibrating(slope, lead):
+    labels = torch.bernoulli((2 * X[:, 0]).sigmoid())
+    found = around(line(slope), "bernoulli").diagnose(X, y=labels)
+    assert found.usable and str(found).startswith(lead)
+
+
 def test_the_gap_is_the_distance_between_two_runs():
     def run():
         return around(line(), biases=0.15 * torch.randn(8, 1))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..checks import choice, named_classes
 from ..target.energy import Target, settled
-from ..target.priors import Weights
+from ..target.priors import VARIANCES, Weights
 
 # %% ../../nbs/methods/index.ipynb #a6b1cc6e
 class State(TypedDict):
@@ -81,6 +81,12 @@ class Method:
     def centre(self, state: State) -> Weights | None:
         """The weights about which the network is linearised for these samples, if it is."""
         return None
+
+    def prior_stds(self, state: State) -> dict[str, float]:
+        """The prior's standard deviation for each sampled tensor."""
+        stds = state["weights"][VARIANCES][0].sqrt().tolist()
+        pairs = zip(self.target.prior.groups, stds, strict=True)
+        return {name: std for group, std in pairs for name in group.names}
 
     def complaint(self, state: State) -> str | None:
         """What the user should know of a finished run, if anything."""

@@ -68,7 +68,7 @@ class Posterior(Predictor):
 
     @property
     def run(self) -> Run | None:
-        """What `fit` did: its `call`, `prior_std`, `shaped`, `warnings` and `finished`."""
+        """What `fit` did: its `call`, `prior_std`, `centred`, `shaped`, `warnings`, `finished`."""
         return copy.deepcopy(self._samples.header.run)
 
     @property

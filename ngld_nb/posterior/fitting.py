@@ -31,7 +31,14 @@ from ngld_nb.posterior.arguments import (
 )
 from .collection import Posterior
 from .drawing import samples_of
-from .planning import MakeMethod, method_for, plan, quickened, shape_of_run
+from ngld_nb.posterior.planning import (
+    MakeMethod,
+    method_for,
+    on_quick_target,
+    plan,
+    quickened,
+    rewrites_of_run,
+)
 from .records import finish, new_run, new_samples, threads
 from ngld_nb.posterior.resuming import (
     began_on_all_rows,
@@ -94,8 +101,8 @@ def fit(
         params: The weights to sample: "last_layer", or names and prefixes. By default, all that
             require a gradient.
         prior: The standard deviation of N(0, prior²) on every sampled weight. By default, each
-            layer has its own, which the warm-up learns. A sampler may also shape a wide first
-            layer's like its inputs.
+            layer has its own, which the warm-up learns. A sampler may also centre a wide first
+            layer's, and shape it like its inputs.
         temperature: Divides the whole energy, prior included. "auto" picks it on `validation`.
             Under 1, a new network on few rows first learns its prior at 1, in `steps` / 4.
         validation: Held-out data, in any form that `data` takes. Adam stops early on it, or else
@@ -191,10 +198,10 @@ def carry_out(
     with threads(run["threads"]), sampling_mode(problem.network.model, problem.target.learners):
         quick = quickest_target(problem.target, problem.weights, explorer.trains)
         problem = replace(problem, target=quick)
-        shape = shape_of_run(problem, explorer, run, kept is None, workers)
-        make = partial(method_for, explorer, shape, call)
+        rewrites = rewrites_of_run(problem, run, is_new=kept is None)
+        rewrites = on_quick_target(rewrites, problem.weights, workers)
+        make = partial(method_for, explorer, rewrites, call)
         if kept is None:
-            run["shaped"] = shape is not None
             run["temperature"], run["widening"] = plan(problem, make, call, folder, progress)
             kept = new_samples(problem, run, own_forward, folder)
         if not run["finished"]:

@@ -89,6 +89,7 @@ def new_run(problem: Problem, call: dict[str, Any], kind: str, resumable: bool) 
         kind=kind,
         temperature=1.0,
         widening=None,
+        centred=False,
         shaped=False,
         prior_std={},
         finished=False,
@@ -139,15 +140,13 @@ def calibrate(problem: Problem, method: Method, samples: Samples, run: Run) -> s
         return None
     if run["call"].get("calibrate"):
         return UNCALIBRATED
-    return doubt_of_plain(method.target, spread_of(samples, 40)) if method.trains else None
+    return doubt_of_plain(method.target, spread_of(samples, 40))
 
 
 def finish(problem: Problem, method: Method, state: State, samples: Samples, run: Run) -> None:
     """Complete `run`, which is that of `samples`."""
     target = method.target
-    stds = state["weights"][VARIANCES][0].sqrt().tolist()
-    for group, std in zip(target.prior.groups, stds, strict=True):
-        run["prior_std"] |= dict.fromkeys(group.names, std)
+    run["prior_std"] = method.prior_stds(state)
     forms = forms_of(problem.example.inputs)
     samples.header.behaviour = behaviour(problem.network, samples[0]["tensors"], forms)
     some = spread_of(samples, 40)

@@ -20,7 +20,7 @@ from ..target.network import Tensors, plain_name
 from ..target.units import Units
 
 # %% ../../nbs/posterior/storage.ipynb #34929921
-VERSION = 4
+VERSION = 5
 
 
 class Sample(TypedDict):
@@ -42,6 +42,7 @@ class Run(TypedDict):
     kind: str  # the method's
     temperature: float
     widening: float | None  # of the default prior, if temperature="auto" chose to fix it
+    centred: bool  # whether a lone layer's prior is about the mean of its inputs
     shaped: bool  # whether the first layer's prior is shaped like its inputs
     prior_std: dict[str, float]  # of each sampled tensor, as the warm-up left it
     finished: bool
@@ -138,6 +139,8 @@ def read(path: Path, key: str = "format_version", mmap: bool = False) -> dict[st
         content["posterior"]["sharpness"] = 1.0
     if content["format_version"] in (2, 3) and content.get("posterior", {}).get("run"):
         content["posterior"]["run"]["shaped"] = False
+    if content["format_version"] in (2, 3, 4) and content.get("posterior", {}).get("run"):
+        content["posterior"]["run"]["centred"] = False
     if key not in content:
         raise ValueError(
             f"{path} is not a posterior. Pass a file that Posterior.save wrote, or a whole folder."

@@ -182,10 +182,10 @@ def sampling_of(
     return faults, notes
 
 
-def advice_of(faults: list[Fault], notes: list[str], independent: bool = False) -> str:
+def advice_of(faults: list[Fault], notes: list[str], independent: bool, calibrated: bool) -> str:
     """The verdict in words, with what to do first. More steps do not help `independent` draws."""
     if not faults:
-        lead = "Usable."
+        lead = "Usable." if calibrated else "Usable once it is calibrated."
     elif longer := times_longer(faults):
         cure = (
             "Keep about {} times as many samples" if independent else "Run about {} times as long"
@@ -217,10 +217,11 @@ def assess(
         notes.append(remark)
     if unfit:
         notes.append(f"The targets in x were not used. {unfit}")
+    independent = bool(run and run["kind"] == "gaussian")
     return replace(
         found,
         usable=not faults,
-        advice=advice_of(faults, notes, independent=bool(run and run["kind"] == "gaussian")),
+        advice=advice_of(faults, notes, independent, calibrated=remark is None),
         failed=tuple(dict.fromkeys(fault.check for fault in faults)),
         longer=times_longer(faults),
         gain=None if gains is None else float(gains.mean()),

@@ -7,7 +7,7 @@ __all__ = ['Problem', 'Start', 'start_of', 'free_bias', 'with_validation', 'asse
 
 # %% ../../nbs/target/index.ipynb #e66dd913
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -23,9 +23,16 @@ from .network import Network, evaluating, sampling_mode
 from .preparation import Prepared, Scaling, held_out, prepare, usual_batch_size
 from .priors import Weights, first_variances, groups_of
 from .probes import learners, statistics_of
-from .scales import completed, prior_for
+from .scales import completed, may_stall_on_few_rows, prior_for
 from .shortcuts import can_run_together, is_small, on_features
-from .starts import Maker, repeated_matrices, starting_weights, warn_of_repeats
+from ngld_nb.target.starts import (
+    Maker,
+    remember_units,
+    repeated_matrices,
+    starting_weights,
+    warn_of_lost_units,
+    warn_of_repeats,
+)
 from .units import Units
 from ngld_nb.target.vetting import (
     check_class_counts,
@@ -116,6 +123,7 @@ def assemble(
     """
     most = batch_size or likelihood.batch_size
     batch_size = batch_size or usual_batch_size(data, likelihood)
+    warn_of_lost_units(maker)
     scout = maker(1)
     if not list(scout.model.parameters()):
         raise ValueError("The model has no trainable parameters.")
@@ -131,6 +139,7 @@ def assemble(
 
     inputs, units = prepared.probe.inputs, prepared.units
     network, sampled = sampled_weights(maker, scout, likelihood, inputs, params)
+    remember_units(network.model, units)
     rescaled = scale_x and (units.x_mean is not None or units.y_mean is not None)
     start = start_of(maker, network, sampled, inputs, chains, repeated, rescaled)
 
@@ -156,6 +165,8 @@ def assemble(
     with sampling_mode(network.model, start.learners):
         weights = completed(target, start.weights, defaults, prior_std, bias)
         check_small_batches(target, weights)
+    if may_stall_on_few_rows(target, weights):
+        target.prior = replace(prior, may_stall=True)
 
     with evaluating(network.model):
         small = is_small(target)

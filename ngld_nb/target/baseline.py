@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEAST_ROWS', 'differs', 'varying', 'counted', 'model_score', 'table_score', 'pooled_score', 'chance_gain',
            'number_score', 'other_score', 'constant_score', 'has_one_label', 'gain_on_even_odds', 'has_lone_target',
-           'gain_of']
+           'gain_of', 'has_learnt']
 
 # %% ../../nbs/target/baseline.ipynb #21905c07
 import math
@@ -17,9 +17,11 @@ from scipy.special import digamma
 from torch import Tensor
 
 from .constants import best_constant, in_place_of
-from .energy import law_of, log_likelihood
+from .energy import Target, chain_of, law_of, log_likelihood, noise_of
 from .gaps import Spread, entry_densities
 from .likelihoods import IGNORED, Likelihood, shape_of, unchecked
+from .network import evaluating
+from .priors import Weights
 
 # %% ../../nbs/target/baseline.ipynb #647ef483
 def differs(table: Tensor) -> Tensor:
@@ -159,3 +161,20 @@ def gain_of(
     if likelihood.has_units and is_table and any(y.isnan().any() for y in targets):
         return gain.where(~has_lone_target(likelihood, targets), 0.0)
     return gain
+
+# %% ../../nbs/target/baseline.ipynb #d5b3641f
+def has_learnt(target: Target, weights: Weights) -> bool:
+    """Whether the first chain's `weights` gain 3 nats on the examples of the training rows."""
+    if target.untrained:
+        return False
+    one, outputs, scores = chain_of(weights, 0), [], []
+    with evaluating(target.network.model):
+        for batch in target.data.examples:
+            with target.running(one, batch) as output:
+                scores.append(
+                    model_score(target.likelihood, output[0], noise_of(one), batch.y, None)[0]
+                )
+                outputs.append(output[0].cpu())
+    targets = [batch.y for batch in target.data.examples]
+    gain = gain_of(torch.cat(scores).double(), target.likelihood, outputs, targets)
+    return not (gain.any() and gain.sum() <= 3)  # rows that cannot tell count as learnt

@@ -71,7 +71,8 @@ def output_slopes(target: Target, weights: Weights, outputs: Tensor, y: Tensor) 
         elif y.isnan().any():
             drawn = [numbers.where(~y.isnan(), y) for numbers in drawn]
         totals = [log_density(law, targets).sum() for targets in (y, *drawn)]
-    return [torch.autograd.grad(total, outputs, retain_graph=True)[0] for total in totals]
+    real, *slopes = (torch.autograd.grad(total, outputs, retain_graph=True)[0] for total in totals)
+    return [real, *(slope.nan_to_num(0, 0, 0) for slope in slopes)]  # a draw may overflow
 
 # %% ../../nbs/target/curvature.ipynb #4ddedd57
 def layer_terms(target: Target, weights: Weights, batch: Batch) -> Terms:

@@ -74,11 +74,19 @@ def code_columns(network: Network, table: Tensor, numeric: Tensor) -> Tensor:
     x = table.to(network.like)
     moved = wild(network, names_in(network, network.model.parameters()), 0.01)
     output, codes = network(moved, x), torch.zeros_like(numeric)
-    for column in (~numeric).nonzero().flatten().tolist():
-        shuffled = x.clone()
-        shuffled[:, column] = x[:, column].roll(1)
-        constant = shuffled.equal(x)  # then there is no telling
-        codes[column] = constant or not network(moved, shuffled).equal(output)
+
+    def matter(columns: Tensor) -> bool:
+        own = x[:, columns]
+        trials = [own.roll(1, 0)] + [own + step * (own == own[0]).all(0) for step in (1, -1, 1000)]
+        changed = (x.index_copy(1, columns, trial) for trial in trials if not trial.equal(own))
+        try:
+            return any(not network(moved, other).equal(output) for other in changed)
+        except FAILURES:  # such as a code that an embedding lacks
+            return True
+
+    others = (~numeric).nonzero().flatten().to(x.device)
+    for column in others.split(1) if matter(others) else ():
+        codes[int(column)] = matter(column)
     return codes
 
 

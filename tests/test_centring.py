@@ -1,0 +1,186 @@
+"""Classifiers with many inputs and few rows: the centred prior, and the wide start."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+from conftest import ROOT
+from test_fit_inputs import Custom
+from test_structure import assert_resumes
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from ngld_nb import Posterior, fit
+from ngld_nb.methods.underdamped import Underdamped
+from ngld_nb.posterior.storage import read
+
+pytestmark = pytest.mark.filterwarnings("ignore:This posterior (predicts no better|is right on)")
+
+
+def draw(*shape, seed):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+CENTRES = 0.35 * draw(8, 120, seed=0)
+
+
+def rows_of(counts, seed):
+    y = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    order = draw(len(y), seed=seed).argsort()
+    return 2 + CENTRES[y[order]] + draw(len(y), 120, seed=seed), y[order]
+
+
+X, Y = rows_of([5] * 8, seed=1)
+TEST = rows_of([100] * 8, seed=2)
+
+
+def head(classes=8):
+    return nn.Linear(120, classes)
+
+
+def quick(make=head, data=(X, Y), **options):
+    usual = {"steps": 600, "chains": 2, "samples": 40, "standardise": False, "progress": False}
+    return fit(make, data, **usual | options)
+
+
+def nll(post, test=TEST):
+    return post.predict(test[0]).report(test[1])["nll"]
+
+
+def uncentred():
+    return patch("ngld_nb.posterior.planning.centring_for", return_value=None)
+
+
+def test_neither_the_offset_nor_the_scale_of_the_features_matters():
+    usual = nll(quick())
+    for scale, shift in [(0.01, 0.0), (1.0, -2.0), (1.0, 5.0)]:
+        post = quick(data=(scale * X + shift, Y))
+        assert nll(post, (scale * TEST[0] + shift, TEST[1])) == pytest.approx(usual, abs=0.12)
+    with uncentred():
+        assert usual < 2 / 3 * nll(quick())
+
+
+@pytest.mark.parametrize("signal", [1.0, 0.0], ids=["with a signal", "without"])
+def test_a_rare_class_stays_rare(signal):
+    y = (torch.arange(80) < 4).float()
+    x = draw(80, 120, seed=3) + signal * y[:, None] * CENTRES[0]
+    post = quick(lambda: head(1), (x, y), likelihood="bernoulli", standardise=True)
+    assert 0.02 < post.predict(draw(500, 120, seed=4)).probs.mean() < 0.15
+
+
+def test_random_labels_get_nearly_even_odds():
+    post = quick(lambda: head(2), (X, torch.arange(40) % 2))
+    assert nll(post, (TEST[0], torch.arange(800) % 2)) < 0.74
+
+
+def test_the_samples_follow_the_prior_that_the_run_reports():
+    """Along directions in which no two rows differ, the posterior is the prior."""
+    post = quick(steps=3000, samples=150)
+    assert not post.run["shaped"]
+    unseen = torch.linalg.svd(X - X.mean(0)).Vh[40:]
+    weights = torch.stack([sample["tensors"]["weight"] for sample in post._samples])
+    biases = torch.stack([sample["tensors"]["bias"] for sample in post._samples])
+    stds = post.run["prior_std"]
+    assert (weights @ unseen.T).std() == pytest.approx(stds["weight"], rel=0.03)
+    at_the_mean = (weights @ X.mean(0) + biases).mean(1)  # the softmax ignores this too
+    assert at_the_mean.std() * 8**0.5 == pytest.approx(stds["bias"], rel=0.2)
+
+
+def test_the_chains_start_at_the_function_of_a_trained_model(monkeypatch):
+    starts, init = [], Underdamped.init
+
+    def spy(method, weights):
+        rows = method.target.data.batch(0).inputs
+        starts.append(nn.functional.linear(rows, weights["weight"][0], weights["bias"][0]))
+        return init(method, weights)
+
+    monkeypatch.setattr(Underdamped, "init", spy)
+    model = head()
+    assert quick(model, steps=200).run["centred"]
+    expected = model(X).detach().sort(0).values
+    torch.testing.assert_close(starts[0].sort(0).values, expected, rtol=0, atol=1e-4)
+
+
+def on_a_frozen_backbone():
+    return nn.Sequential(nn.LayerNorm(120).requires_grad_(False), head())
+
+
+CENTRED = {
+    "a frozen backbone": lambda: quick(on_a_frozen_backbone()),
+    "a loader": lambda: quick(data=DataLoader(TensorDataset(X, Y), 8, shuffle=True)),
+    "batches": lambda: quick(batch_size=20),
+    "hmc": lambda: quick(method="hmc"),
+    "float64": lambda: quick(lambda: head().double()),
+    "a trained head": lambda: quick(quick(method="ensemble", chains=1).model),
+    "cold": lambda: quick(temperature=0.1, validation=rows_of([5] * 8, seed=5)),
+    "auto": lambda: quick(temperature="auto", validation=rows_of([5] * 8, seed=5)),
+}
+
+
+@pytest.mark.parametrize("name", CENTRED)
+def test_the_samples_are_weights_of_the_users_own_model(name):
+    post = CENTRED[name]()
+    assert post.run["centred"] and post.predict(TEST[0]).report(TEST[1])["accuracy"] > 0.5
+
+
+def reading_its_bias():
+    return Custom(lambda m, x: m.net(x) * m.net.bias.exp(), net=head())
+
+
+def before_a_frozen_layer():
+    return nn.Sequential(head(), nn.Tanh(), nn.Linear(8, 8).requires_grad_(False))
+
+
+PLAIN = {
+    "a bias that is read twice": (reading_its_bias, (X, Y), {}),
+    "no bias": (lambda: nn.Linear(120, 8, bias=False), (X, Y), {}),
+    "a hidden layer": (before_a_frozen_layer, (X, Y), {}),
+    "two layers": (lambda: nn.Sequential(head(), nn.Tanh(), nn.Linear(8, 8)), (X, Y), {}),
+    "a regression": (lambda: head(1), (X, X[:, 0]), {"likelihood": "gaussian"}),
+    "a stated prior": (head, (X, Y), {"prior": 0.3}),
+    "a method that trains": (head, (X, Y), {"method": "laplace"}),
+    "few columns": (lambda: nn.Linear(99, 8), (X[:, :99], Y), {}),
+    "constant inputs": (head, (torch.full_like(X, 0.1), Y), {}),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", PLAIN)
+def test_otherwise_the_prior_is_plain(name):
+    make, data, options = PLAIN[name]
+    assert not quick(make, data, steps=100, **options).run["centred"]
+
+
+@pytest.mark.parametrize("began", [uncentred(), patch.dict({})], ids=["plain", "centred"])
+def test_a_resumed_run_keeps_the_prior_that_it_began_with(began, tmp_path):
+    assert_resumes(lambda **options: quick(**options).draws(X), tmp_path, began)
+
+
+def test_a_file_of_format_5_predicts_what_it_did():
+    path = ROOT / "tests/formats/v5-centred.pt"
+    post = Posterior.load(path, head())
+    (sample,) = read(path)["samples"]
+    logits = nn.functional.linear(X, sample["tensors"]["weight"], sample["tensors"]["bias"])
+    torch.testing.assert_close(post.draws(X)[0, 0], logits)
+    assert post.run["centred"] and post.predict(X).report(Y)["accuracy"] == pytest.approx(0.725)
+
+
+@pytest.mark.parametrize("name", ["v2-unfinished/posterior.pt", "v4-shaped.pt"])
+def test_a_run_of_an_earlier_format_was_not_centred(name):
+    assert read(ROOT / "tests/formats" / name)["posterior"]["run"]["centred"] is False
+
+
+def mlp(classes=8):
+    return nn.Sequential(nn.Linear(120, 16), nn.ReLU(), nn.Linear(16, classes))
+
+
+def test_a_network_starts_wide_on_few_rows_only_if_they_hold_a_signal():
+    def both(make, y):
+        wide = quick(make, (X, y), standardise=True, steps=1500)
+        with patch("ngld_nb.target.may_stall_on_few_rows", return_value=False):
+            return wide, quick(make, (X, y), standardise=True, steps=1500)
+
+    wide, narrow = both(mlp, Y)
+    assert nll(wide) < 0.8 * nll(narrow)
+    wide, narrow = both(lambda: mlp(2), torch.arange(40) % 2)
+    assert wide.draws(X).equal(narrow.draws(X))
