@@ -1,4 +1,4 @@
-"""Classifiers with many inputs and few rows: the centred prior, and the wide start."""
+"""Models with many inputs and few rows: the centred prior, and the wide start."""
 
 from unittest.mock import patch
 
@@ -69,8 +69,33 @@ def test_a_rare_class_stays_rare(signal):
 
 
 def test_random_labels_get_nearly_even_odds():
-    post = quick(lambda: head(2), (X, torch.arange(40) % 2))
-    assert nll(post, (TEST[0], torch.arange(800) % 2)) < 0.74
+    def score():
+        post = quick(lambda: head(2), (X, torch.arange(40) % 2))
+        return nll(post, (TEST[0], torch.arange(800) % 2))
+
+    with patch("ngld_nb.methods.centring.has_clear_signal", return_value=True):
+        as_if_clear = score()
+    assert score() < min(0.74, as_if_clear)
+
+
+FACTORS = draw(600, 8, seed=6)
+FEATURES = FACTORS @ CENTRES + 0.5 * draw(600, 120, seed=7)
+
+
+@pytest.mark.parametrize("level", [0.1, 30.0])
+def test_counts_far_from_1_are_predicted_nearly_as_the_true_rates_would(level):
+    rates = level * (0.3 * FACTORS[:, 0]).exp()
+    y = torch.poisson(rates)
+    post = quick(lambda: head(1), (FEATURES[:100], y[:100]), likelihood="poisson")
+    best = -torch.distributions.Poisson(rates).log_prob(y)[100:].mean()
+    assert nll(post, (FEATURES[100:], y[100:])) < best + 0.15
+
+
+def test_a_head_that_is_passed_whole_reaches_targets_far_from_zero():
+    y = 400 + 20 * FACTORS[:, 0] + 5 * torch.randn(600)
+    post = quick(head(1), (FEATURES[:60], y[:60]), likelihood="gaussian", steps=2000)
+    found = post.predict(FEATURES[60:]).report(y[60:])
+    assert found["rmse"] < 8 and found["coverage"] > 0.88
 
 
 def test_the_samples_follow_the_prior_that_the_run_reports():
@@ -136,7 +161,8 @@ PLAIN = {
     "no bias": (lambda: nn.Linear(120, 8, bias=False), (X, Y), {}),
     "a hidden layer": (before_a_frozen_layer, (X, Y), {}),
     "two layers": (lambda: nn.Sequential(head(), nn.Tanh(), nn.Linear(8, 8)), (X, Y), {}),
-    "a regression": (lambda: head(1), (X, X[:, 0]), {"likelihood": "gaussian"}),
+    "heavy tails": (lambda: head(1), (X, X[:, 0]), {"likelihood": "student"}),
+    "a constant target": (lambda: head(1), (X, 0 * X[:, 0]), {"likelihood": "gaussian"}),
     "a stated prior": (head, (X, Y), {"prior": 0.3}),
     "a method that trains": (head, (X, Y), {"method": "laplace"}),
     "few columns": (lambda: nn.Linear(99, 8), (X[:, :99], Y), {}),
