@@ -494,6 +494,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'ngld_nb/methods/centring.py'),
                                           'ngld_nb.methods.centring.first_sizes': ( 'methods/centring.html#first_sizes',
                                                                                     'ngld_nb/methods/centring.py'),
+                                          'ngld_nb.methods.centring.imbalance': ( 'methods/centring.html#imbalance',
+                                                                                  'ngld_nb/methods/centring.py'),
                                           'ngld_nb.methods.centring.is_lone_head': ( 'methods/centring.html#is_lone_head',
                                                                                      'ngld_nb/methods/centring.py'),
                                           'ngld_nb.methods.centring.root_mean_square': ( 'methods/centring.html#root_mean_square',

@@ -13,6 +13,10 @@ from torch.utils.data import DataLoader, TensorDataset
 from ngld_nb import Posterior, fit
 from ngld_nb.methods.underdamped import Underdamped
 from ngld_nb.posterior.storage import read
+from ngld_nb.target import assemble
+from ngld_nb.target.likelihoods import likelihood_of
+from ngld_nb.target.stand_in import has_clear_signal
+from ngld_nb.target.starts import Maker
 
 pytestmark = pytest.mark.filterwarnings("ignore:This posterior (predicts no better|is right on)")
 
@@ -210,3 +214,12 @@ def test_a_network_starts_wide_on_few_rows_only_if_they_hold_a_signal():
     assert nll(wide) < 0.8 * nll(narrow)
     wide, narrow = both(lambda: mlp(2), torch.arange(40) % 2)
     assert wide.draws(X).equal(narrow.draws(X))
+
+
+def test_a_signal_that_is_clear_but_faint_gets_no_wide_start():
+    x = FEATURES[:150]
+    y = torch.bernoulli(FACTORS[:150, 0].sigmoid()).long()
+    law = likelihood_of("categorical")
+    problem = assemble(Maker(lambda: mlp(2), None, 0), (x, y), law, chains=1, batch_size=None)
+    assert has_clear_signal(law, problem.target.data.examples)
+    assert not problem.target.prior.may_stall

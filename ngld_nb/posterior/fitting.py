@@ -111,7 +111,8 @@ def fit(
         dropout: The rate of method="dropout": 0.1.
         calibrate: Whether to choose a classifier's `sharpness`: on `validation`, or else by
             leaving out each row. By default, yes, unless `prior` or a `temperature` is stated.
-            A trained model has seen its rows, so it needs `validation` for this.
+            A trained model that has seen these rows needs `validation` for this. Under a new
+            head `fit` may not notice that it has, so then pass that or False.
         chains: 4 for a sampler, 5 members for "ensemble", and otherwise 1.
         steps: The most of each chain: 3,000 or 4,000, or 16,000 for a regression. With 0,
             "laplace" keeps a trained model's weights, which every method otherwise moves.

@@ -56,15 +56,15 @@ def prior_for(
 
 
 def may_stall_on_few_rows(target: Target, weights: Weights) -> bool:
-    """Whether a classifier of several layers has yet to learn a short table with a clear signal."""
-    data = target.data
-    if not (
-        target.prior.learnt and target.likelihood.takes_logits and len(target.prior.groups) > 1
-    ):
+    """Whether a classifier of several layers has yet to learn a wide table with a strong signal."""
+    prior, data = target.prior, target.data
+    if not (prior.learnt and target.likelihood.takes_logits and len(prior.groups) > 1):
         return False
-    if not is_tabular(data.examples[0]) or is_long_table(data):
+    x = data.examples[0].inputs
+    if not isinstance(x, Tensor) or x.ndim != 2 or x.shape[1] < 100 or is_long_table(data):
         return False
-    return has_clear_signal(target.likelihood, data.examples) and not has_learnt(target, weights)
+    is_strong = has_clear_signal(target.likelihood, data.examples, per_row=0.25)
+    return is_strong and not has_learnt(target, weights)
 
 
 def starting_variances(

@@ -83,7 +83,9 @@ def linear_gain(likelihood: Likelihood, x: Tensor, y: Tensor) -> float:
     return with_inputs + k / 2 * (rows - 1) * math.log(k)
 
 
-def has_clear_signal(likelihood: Likelihood, batches: list[Batch]) -> bool:
-    """Whether a line through their inputs explains their targets, beyond chance."""
+def has_clear_signal(likelihood: Likelihood, batches: list[Batch], per_row: float = 0.0) -> bool:
+    """Whether a line explains their targets beyond chance, and by that many nats `per_row`."""
     table = joined_table(batches)
-    return table is not None and linear_gain(likelihood, table.inputs, table.y) > CLEAR
+    if table is None:
+        return False
+    return linear_gain(likelihood, table.inputs, table.y) > max(CLEAR, per_row * table.rows)
