@@ -120,6 +120,7 @@ def fit(
         batch_size: The most rows in a step: 64 to 256, 2,048 for a regression, or a DataLoader's
             own. Without it, a sampler takes a small table all at once, even from a DataLoader.
         standardise: Whether to centre and scale the columns of a lone table, and regression's y.
+            A hundred columns or more that are mostly zero may share a floor under their scales.
             Without it a new model's y is still scaled, unless `prior` is given or the output is
             bounded. A formula of a few weights then gets only what they can undo. A model that adds
             unscaled inputs to its output gets y as it is. A trained model gets all its data as it
