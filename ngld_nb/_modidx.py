@@ -498,6 +498,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'ngld_nb/methods/centring.py'),
                                           'ngld_nb.methods.centring.is_lone_head': ( 'methods/centring.html#is_lone_head',
                                                                                      'ngld_nb/methods/centring.py'),
+                                          'ngld_nb.methods.centring.is_well_trained': ( 'methods/centring.html#is_well_trained',
+                                                                                        'ngld_nb/methods/centring.py'),
                                           'ngld_nb.methods.centring.root_mean_square': ( 'methods/centring.html#root_mean_square',
                                                                                          'ngld_nb/methods/centring.py')},
             'ngld_nb.methods.cooling': { 'ngld_nb.methods.cooling.Bearings': ( 'methods/cooling.html#bearings',

@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from ngld_nb import Posterior, fit
-from ngld_nb.methods.underdamped import Underdamped
 from ngld_nb.posterior.storage import read
 from ngld_nb.target import assemble
 from ngld_nb.target.likelihoods import likelihood_of
@@ -115,19 +114,10 @@ def test_the_samples_follow_the_prior_that_the_run_reports():
     assert at_the_mean.std() * 8**0.5 == pytest.approx(stds["bias"], rel=0.2)
 
 
-def test_the_chains_start_at_the_function_of_a_trained_model(monkeypatch):
-    starts, init = [], Underdamped.init
-
-    def spy(method, weights):
-        rows = method.target.data.batch(0).inputs
-        starts.append(nn.functional.linear(rows, weights["weight"][0], weights["bias"][0]))
-        return init(method, weights)
-
-    monkeypatch.setattr(Underdamped, "init", spy)
-    model = head()
-    assert quick(model, steps=200).run["centred"]
-    expected = model(X).detach().sort(0).values
-    torch.testing.assert_close(starts[0].sort(0).values, expected, rtol=0, atol=1e-4)
+def test_a_trained_classifier_with_many_rows_keeps_the_plain_prior():
+    many = rows_of([20] * 8, seed=5)
+    new = quick(head(), many, steps=200)
+    assert new.run["centred"] and not quick(new.model, many, steps=200).run["centred"]
 
 
 def on_a_frozen_backbone():

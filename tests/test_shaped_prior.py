@@ -141,7 +141,8 @@ def test_the_chains_start_at_the_function_of_a_trained_model(monkeypatch):
 
     monkeypatch.setattr(Underdamped, "init", spy)
     model = head()
-    assert quick(model).run["shaped"]
+    run = quick(model).run
+    assert run["centred"] and run["shaped"]
     torch.testing.assert_close(starts[0], model(X).detach(), rtol=0, atol=1e-4)
 
 

@@ -132,7 +132,7 @@ def may_know_labels(problem: Problem) -> bool:
 def chosen_sharpness(problem: Problem, method: Method, samples: Sequence[Sample]) -> float | None:
     """β, or `None` if no rows can tell it."""
     target = method.target
-    if not problem.validated and may_know_labels(problem):
+    if target.likelihood.has_units or (not problem.validated and may_know_labels(problem)):
         return None
     if target.validation is None:
         can = method.kind == "mcmc" and can_leave_out(target)
