@@ -71,6 +71,13 @@ def test_a_rare_class_stays_rare(signal):
     assert 0.02 < post.predict(draw(500, 120, seed=4)).probs.mean() < 0.15
 
 
+def test_the_bias_makes_a_class_rare_without_widening_the_weights():
+    x, y = draw(300, 120, seed=3), (torch.arange(300) < 9).float()
+    post = quick(lambda: head(1), (x, y), likelihood="bernoulli")
+    stds = post.run["prior_std"]
+    assert stds["bias"] > 2 and stds["weight"] * 120**0.5 < 2
+
+
 def test_random_labels_get_nearly_even_odds():
     def score():
         post = quick(lambda: head(2), (X, torch.arange(40) % 2))
