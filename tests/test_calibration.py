@@ -176,7 +176,7 @@ def test_a_model_that_has_not_learnt_these_rows_is_calibrated_however_it_is_pass
     assert nll(post.predict(TEST[0]).probs) < 0.9 * nll(mixture(post))
 
 
-def test_a_new_head_on_features_that_have_memorised_the_rows_is_not_made_surer():
+def test_a_new_head_on_few_features_that_have_memorised_many_rows_is_not_made_surer():
     x, y = TRAIN
     y = y.where(torch.rand(150) > 0.3, torch.randint(10, [150]))
     model = nn.Sequential(nn.Linear(64, 200), nn.ReLU(), nn.Linear(200, 30), nn.ReLU())

@@ -77,7 +77,8 @@ def code_columns(network: Network, table: Tensor, numeric: Tensor) -> Tensor:
 
     def matter(columns: Tensor) -> bool:
         own = x[:, columns]
-        trials = [own.roll(1, 0)] + [own + step * (own == own[0]).all(0) for step in (1, -1, 1000)]
+        is_constant = (own == own[0]).all(0)
+        trials = [own.roll(1, 0), *(own + step * is_constant for step in (1, -1, 1000))]
         changed = (x.index_copy(1, columns, trial) for trial in trials if not trial.equal(own))
         try:
             return any(not network(moved, other).equal(output) for other in changed)
@@ -85,8 +86,9 @@ def code_columns(network: Network, table: Tensor, numeric: Tensor) -> Tensor:
             return True
 
     others = (~numeric).nonzero().flatten().to(x.device)
-    for column in others.split(1) if matter(others) else ():
-        codes[int(column)] = matter(column)
+    if matter(others):  # one look at them all spares many, if the model uses none
+        for column in others.split(1):
+            codes[int(column)] = matter(column)
     return codes
 
 

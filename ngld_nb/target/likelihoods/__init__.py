@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['IGNORED', 'OwnLikelihood', 'shape_of', 'has_labels', 'same_entries', 'extra_axis', 'support_of', 'drawn_from',
-           'Likelihood', 'per_output', 'log_density', 'unchecked', 'Own', 'required_arguments', 'likelihood_of']
+           'Likelihood', 'per_output', 'log_density', 'unchecked', 'Own', 'check_not_a_loss', 'likelihood_of']
 
 # %% ../../../nbs/target/likelihoods/index.ipynb #dbf11ece
 import inspect
@@ -204,22 +204,23 @@ class Own(Likelihood):
         return law
 
 
-def required_arguments(function: Callable[..., Any]) -> list[str]:
-    """The names of those without a default, other than *args and **kwargs."""
-    every = inspect.signature(function, follow_wrapped=False).parameters.values()
-    named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    return [p.name for p in named if p.default is p.empty]
+def check_not_a_loss(function: Callable[..., Any]) -> None:
+    """Raise unless it can be called with the output alone."""
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(None)
+    except TypeError:
+        raise TypeError(
+            "likelihood must be a function of the output alone that returns a distribution, as in "
+            "lambda f: Laplace(f, 0.1), and not a loss of the output and y."
+        ) from None
 
 
 def likelihood_of(asked: Any) -> Likelihood:
     """From a name or a function."""
     if isinstance(asked, nn.modules.loss._Loss):
         raise TypeError('likelihood must be a name such as "categorical", and not a loss.')
-    if inspect.isfunction(asked) and len(required_arguments(asked)) > 1:
-        raise TypeError(
-            "likelihood must be a function of the output alone that returns a distribution, as in "
-            "lambda f: Laplace(f, 0.1), and not a loss of the output and y."
-        )
+    if inspect.isfunction(asked):
+        check_not_a_loss(asked)
     if callable(asked):
         return Own(asked)
     classes = named_classes("ngld_nb.target.likelihoods")
