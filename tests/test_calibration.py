@@ -205,6 +205,34 @@ def test_without_a_mistake_the_confidence_is_raised_to_90_percent_at_most():
     assert modest_sharpness(sure) == 1
 
 
+def clusters(classes, each, apart):
+    centres = apart * torch.randn(classes, 120)
+    labels = torch.arange(classes).repeat(each + 20)
+    x = centres[labels] + torch.randn(len(labels), 120)
+    count = classes * each
+    return (x[:count], labels[:count]), (x[count:], labels[count:])
+
+
+@pytest.mark.parametrize(("classes", "each"), [(30, 4), (3, 5)], ids=["many classes", "15 rows"])
+def test_a_chain_that_is_never_wrong_is_not_left_unsure(classes, each):
+    train, (x, y) = clusters(classes, each, apart=1.2)
+    post = fit(lambda: nn.Linear(120, classes), train, **SHORT)
+    scores = post.predict(x).report(y)
+    plain = nn.functional.nll_loss(mixture(post, x).log(), y)
+    assert scores["accuracy"] > 0.99 and scores["nll"] < plain / 2
+
+
+def test_honest_probabilities_are_seldom_sharpened():
+    """Samples that all agree have not seen the labels."""
+    logits = 2 * torch.randn(300, 1, 40, 3, dtype=torch.float64)
+    labels = torch.distributions.Categorical(logits=logits[:, 0]).sample()
+    found = [
+        sharpness_left_out(Votes(each.log_softmax(-1), y), 40)
+        for each, y in zip(logits, labels, strict=True)
+    ]
+    assert sum(power > 1 for power in found) < 30
+
+
 def test_a_trained_model_whose_samples_are_far_too_unsure_is_warned_of():
     with pytest.warns(UserWarning, match="far too unsure.*validation="):
         fit(trained(), (TRAIN[0][:40], TRAIN[1][:40]), params="last_layer", **SHORT)

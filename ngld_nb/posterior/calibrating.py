@@ -19,7 +19,7 @@ from torch import Tensor
 from ..methods import Method
 from .classes import ClassPrediction
 from .outputs import logits_of
-from .sharpness import clear_sharpness, grip, left_out_of_chains
+from .sharpness import CLEAR, clear_sharpness, grip, left_out_of_chains
 from .skill import held_out_score
 from .storage import Sample
 from .tangent import output_of
@@ -97,11 +97,13 @@ def modest_sharpness(log_probs: Tensor) -> float:
     return max((power for power, confidence in pairs if confidence <= 0.9), default=1.0)
 
 
-def cautious_sharpness(unseen: Tensor, votes: Votes, rows: int, if_flawless: float = 1.0) -> float:
+def cautious_sharpness(unseen: Tensor, votes: Votes, rows: int, least_gain: float = CLEAR) -> float:
     """β, at most 4, from the log-probabilities `unseen` of some of `rows` training rows."""
+    power = clear_sharpness(unseen, votes.labels, least_gain)
+    if has_copies(votes, rows):
+        return min(power, 1.0)
     mistakes = (unseen.argmax(1) != votes.labels).double().mean()
-    most = if_flawless if mistakes < 0.02 else 4.0
-    return min(clear_sharpness(unseen, votes.labels), 1.0 if has_copies(votes, rows) else most)
+    return min(power, modest_sharpness(unseen) if mistakes < 0.02 else 4.0)
 
 # %% ../../nbs/posterior/calibrating.ipynb #83012d76
 def can_leave_out(target: Target) -> bool:
@@ -115,7 +117,7 @@ def sharpness_left_out(votes: Votes, rows: int, chains: Sequence[int] | None = N
     numbers = torch.tensor(chains or len(votes.log_probs) * [0])
     by_chain = [votes.log_probs[numbers == number] for number in numbers.unique()]
     unseen = left_out_of_chains(by_chain, votes.labels, grip(*votes))
-    return max(cautious_sharpness(unseen, votes, rows), 1.0)
+    return max(cautious_sharpness(unseen, votes, rows, least_gain=1.0), 1.0)
 
 # %% ../../nbs/posterior/calibrating.ipynb #7bfe81e3
 def may_know_labels(problem: Problem) -> bool:
@@ -146,7 +148,7 @@ def chosen_sharpness(problem: Problem, method: Method, samples: Sequence[Sample]
     if problem.validated:
         return clear_sharpness(mixture, votes.labels)
     rows = target.data.rows + target.validation.rows
-    return cautious_sharpness(mixture, votes, rows, if_flawless=modest_sharpness(mixture))
+    return cautious_sharpness(mixture, votes, rows)
 
 # %% ../../nbs/posterior/calibrating.ipynb #e675e67c
 def doubt_of_plain(target: Target, samples: Sequence[Sample]) -> str | None:
