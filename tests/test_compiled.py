@@ -47,6 +47,7 @@ from ngld_nb.target.starts import Maker
 
 LIKELIHOODS = [kind.name for kind in KINDS]
 ACTIVATIONS = [nn.ReLU, nn.SiLU, nn.Tanh, nn.Identity]
+ACTIVATIONS += [nn.LeakyReLU, nn.ELU, nn.GELU, nn.Softplus, nn.Sigmoid]
 
 
 def mlp(widths, activation=nn.SiLU, biases=None):
@@ -338,6 +339,12 @@ PLAIN = {
     "a keyword": lambda: Net(lambda m, x: m.c(m.b(input=m.a(x).relu()))),
     "ReLU in place": lambda: mlp([4, 5, 1], lambda: nn.ReLU(inplace=True)),
     "SiLU in place": lambda: mlp([4, 5, 1], lambda: nn.SiLU(inplace=True)),
+    "a leaky ReLU": lambda: between(F.leaky_relu),
+    "a leakier one in place": lambda: between(lambda z: F.leaky_relu(z, 0.3, True)),
+    "an ELU": lambda: between(lambda z: F.elu(z, 0.5)),
+    "a GELU": lambda: between(nn.GELU()),
+    "a softplus": lambda: between(nn.Softplus()),
+    "a sigmoid": lambda: between(nn.Sigmoid()),
     "relu_": lambda: between(torch.Tensor.relu_),
     "dropout": lambda: mlp([4, 5, 1], lambda: nn.Sequential(nn.ReLU(), nn.Dropout())).train(),
     "squeeze": lambda: after(torch.squeeze),
@@ -371,7 +378,10 @@ NOT_PLAIN = {
     "a clamp not yet reached": lambda: between(lambda z: z.clamp(max=1e3)),
     "an unseen clamp": lambda: between(unseen(lambda z: z.clamp_(max=1e3))),
     "an unseen last clamp": lambda: after(unseen(lambda z: z.clamp_(max=1e3))),
-    "a leaky ReLU": lambda: between(F.leaky_relu),
+    "a ReLU6": lambda: between(F.relu6),
+    "an approximate GELU": lambda: between(nn.GELU("tanh")),
+    "a steeper softplus": lambda: between(nn.Softplus(1.001)),
+    "a softplus that is cut short": lambda: between(lambda z: F.softplus(z, threshold=10)),
     "a branch on the units": lambda: between(lambda z: z.relu() if z.max() < 1e3 else z),
     "a branch on the weights": lambda: Net(
         lambda m, x: m.c(m.b(m.a(x if m.c.weight.max() < 1e3 else -x)))

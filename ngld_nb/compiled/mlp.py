@@ -34,12 +34,14 @@ class Layer(NamedTuple):
     columns: int
     outputs: int
     activation: int  # of its outputs
+    leak: float = 0.0  # the activation's
 
 
 class Table(NamedTuple):
     """The network's shape and its data, which all chains share."""
 
-    layers: Array  # the fields of each Layer, where its matrix starts, and where its units do
+    layers: Array  # the integers of each Layer, where its matrix starts, and where its units do
+    leaks: Array
     kind: int  # of the likelihood
     rows: int
     x: Array  # (chunks, (inputs + 1) * CHUNK). The line of ones is 0 after the last row.
@@ -69,12 +71,13 @@ def table_of(layers: Sequence[Layer], kind: int, x: Tensor, y: Tensor) -> Table:
     described = []
     start = line = 0
     for layer in layers:
-        described.append([*layer, start, line])
+        described.append([*layer[:4], start, line])
         start += layer.outputs * layer.columns
         line += (layer.outputs + 1) * CHUNK
     with_ones = torch.nn.functional.pad(x, (0, 1), value=1.0)
     arrays = map(_in_chunks, (with_ones, y.nan_to_num(), y.isfinite()))
-    return Table(np.array(described, np.int64), kind, len(x), *arrays)
+    leaks = np.array([layer.leak for layer in layers], np.float32)
+    return Table(np.array(described, np.int64), leaks, kind, len(x), *arrays)
 
 
 def scratch_for(table: Table) -> Scratch:
@@ -92,10 +95,11 @@ def _forward(table: Table, scratch: Scratch, w: Array, x: Array, rows: int) -> N
     for number in range(len(table.layers)):
         _, columns, outputs, activation, start, line = table.layers[number]
         units, slopes = scratch.units[line:], scratch.deltas[line:]
+        leak = table.leaks[number]
         combine(outputs, columns, rows, w[start:], columns, np.int64(1), below, units, np.bool_(0))
         for unit in range(outputs if number < len(table.layers) - 1 else 0):
             for at in range(unit * CHUNK, unit * CHUNK + rows, WIDE):
-                value, slope = activated(activation, load_wide(units, at))
+                value, slope = activated(activation, load_wide(units, at), leak)
                 store(units, at, value)
                 store(slopes, at, slope)
         below = units
