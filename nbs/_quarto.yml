@@ -166,6 +166,7 @@ website:
               - optim/seeded.ipynb
               - optim/blocks.ipynb
               - optim/factors.ipynb
+              - optim/clipping.ipynb
               - optim/asgld.ipynb
               - optim/replicas.ipynb
               - preconditioners/layers.ipynb

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 from ngld_nb.optim import ASGLD, EKSGLD, KSGLD, PSGLD, SGHMC, SGLD, SGNHT, Cyclical, Diverged
 
@@ -644,3 +645,36 @@ def test_slow_eigendecompositions_are_announced_before_the_first_step(kind):
         kind(model, num_data=100, params=model[0].parameters())
         model[1:].requires_grad_(False)
         kind(model, num_data=100)
+
+
+def heard_while_clipping(make, bound, steps=60, burn_in=0):
+    model = network()
+    sampler = make(model, seed=0, burn_in=burn_in)
+    with warnings.catch_warnings(record=True, action="always") as heard:
+        train_scaled(model, sampler, torch.amp.GradScaler("cpu", enabled=False), steps, bound)
+    return [str(warning.message) for warning in heard]
+
+
+@pytest.mark.parametrize("name", sorted(SAMPLERS.keys() - {"asgld"}))
+def test_clipped_gradients_are_warned_of_once_they_matter(name):
+    (words,) = heard_while_clipping(SAMPLERS[name], 0.25)
+    assert "clipped: their norm was 0.25" in words
+    assert heard_while_clipping(SAMPLERS[name], None) == []
+    assert heard_while_clipping(SAMPLERS[name], 0.25, burn_in=60) == []
+
+
+@each_kronecker
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_layer_may_hold_a_parameter_of_the_users_own(kind, bias):
+    model = nn.Linear(5, 1, bias=bias)
+    model.scale = nn.Parameter(torch.ones(1))
+    sampler = kind(model, num_data=100)
+    (model.scale * model(X)).square().mean().backward()
+    sampler.step()
+    kinds = sampler.preconditioners()
+    assert kinds.pop("scale") == "diagonal" and set(kinds.values()) == {"kronecker"}
+
+
+def test_a_pruned_bias_stays_in_its_layers_block():
+    model = prune.l1_unstructured(nn.Linear(5, 4), "bias", 0.5)
+    assert set(EKSGLD(model, num_data=100).preconditioners().values()) == {"kronecker"}

@@ -81,7 +81,8 @@ class Factors:
         rest = dict.fromkeys(params)
         for weight, layer in self.layers.items():
             if weight in rest:
-                members: list[Tensor] = [p for p in layer.parameters(recurse=False) if p in rest]
+                bias = getattr(layer, "bias_orig", layer.bias)  # pruning renames it
+                members = [p for p in (weight, bias) if p in rest]
                 kronecker = self.kind(self.decay, self.damping, self.max_width)
                 blocks.append(Block(members, group, kronecker))
                 for p in members:

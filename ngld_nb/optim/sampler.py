@@ -7,6 +7,7 @@ __all__ = ['energy_gradient', 'block_gradient', 'kick_and_drift', 'Sampler']
 
 # %% ../../nbs/optim/sampler.ipynb #42448482
 import math
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from ..checks import real, whole
 from ..langevin.rules import drift, impulse, kick, kinetic_temperature, trusted_step
 from .blocks import Block
+from .clipping import Clipping
 from ngld_nb.optim.seeded import (
     Diverged,  # noqa: F401 (programs import it from here too)
     Params,
@@ -102,7 +104,13 @@ class Sampler(SeededOptimizer):
     def _temperature_of(self, block: Block) -> float:
         return self._num_data * kinetic_temperature(block.mean_square(), self._friction(block))
 
+    @cached_property
+    def _clipping(self) -> Clipping:
+        return Clipping()
+
     def _move(self, t: int) -> None:
+        if t > self._burn_in and any(group["temperature"] for group in self.param_groups):
+            self._clipping.see(self._gradient_norm)
         blocks = [block for block in self._blocks if any(map(moves, block.params))]
         groups = [self.param_groups[block.group] for block in blocks]
         gradients = [

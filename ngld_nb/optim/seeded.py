@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Params', 'Loss', 'STATE_VERSION', 'moves', 'gradient_of', 'padding_rows', 'without_rows', 'Diverged', 'stored_name',
-           'module_of', 'checked_group', 'refuse_bad_gradients', 'refuse_foreign_state', 'seeded_generator',
+           'module_of', 'checked_group', 'checked_norm', 'refuse_foreign_state', 'seeded_generator',
            'restore_generator', 'SeededOptimizer']
 
 # %% ../../nbs/optim/seeded.ipynb #7a512b74
@@ -90,21 +90,22 @@ def checked_group(group: dict[str, Any], defaults: dict[str, Any]) -> dict[str, 
     return group
 
 # %% ../../nbs/optim/seeded.ipynb #a235cb44
-def refuse_bad_gradients(moving: list[Tensor], names: dict[Tensor, str]) -> None:
-    """Raise `Diverged` if any of `moving` has a gradient whose square is not finite."""
+def checked_norm(moving: list[Tensor], names: dict[Tensor, str]) -> float:
+    """Of all their gradients. Raise `Diverged` if the square of any is not finite."""
     if not moving:
-        return
+        return 0.0
     norms = torch._foreach_norm([gradient_of(p) for p in moving])
     # One sync with the device. Below this bound, a norm's square is finite.
-    largest = torch.stack([n.to(norms[0].device) for n in norms]).max().item()
-    if largest < 1e19:
-        return
+    total = float(torch.stack([n.to(norms[0].device) for n in norms]).norm())
+    if total < 1e19:
+        return total
     for p, norm in zip(moving, norms, strict=True):
         if not norm.square().isfinite():
             raise Diverged(
                 f"The gradient of {names.get(p, 'a parameter')} is NaN, infinite or "
                 "huge, so no step was taken. Lower lr, or look for bad values in the batch."
             )
+    return total
 
 
 def refuse_foreign_state(saved: dict[str, Any], own: dict[str, Any]) -> None:
@@ -190,7 +191,7 @@ class SeededOptimizer(torch.optim.Optimizer):
 
     def _check_gradients(self) -> None:
         moving = [p for group in self.param_groups for p in group["params"] if moves(p)]
-        refuse_bad_gradients(moving, self._names)
+        self._gradient_norm = checked_norm(moving, self._names)
 
     def _noise(self, like: Tensor) -> Tensor:
         g = self._generator

@@ -7,6 +7,7 @@ __all__ = ['Posterior']
 
 # %% ../../nbs/posterior/collection.ipynb #d84b2893
 import copy
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -19,7 +20,14 @@ from ..checks import real, whole
 from .arviz import as_tree, groups_of
 from .calibrating import sharpness_for
 from .classes import ClassPrediction
-from .collecting import add_sample, checked_noise, heat_of, timetable
+from ngld_nb.posterior.collecting import (
+    add_sample,
+    checked_noise,
+    fixed_noise,
+    heat_of,
+    noise_source,
+    timetable,
+)
 from .conformal import Conformal, scores_of, threshold_of
 from .diagnosis import Diagnosis
 from .evidence import verdict_on
@@ -62,7 +70,7 @@ class Posterior(Predictor):
         header = Header(law.name, own_forward=forward is not None)
         if forward is None:
             header.reader = reader_for(unwrapped(model).forward)
-        header.noise_std = checked_noise(noise_std, law, needed=False)
+        header.noise_std = fixed_noise(noise_std, law)
         super().__init__(model, forward, law, Samples(header, folder))
         self.likelihood = law.name
 
@@ -95,13 +103,20 @@ class Posterior(Predictor):
         self._add(self.model, whole("chain", chain, least=0), noise_std, None)
 
     def attach(
-        self, sampler: torch.optim.Optimizer, *, every: int, start: int = 0, chain: int = 0
+        self,
+        sampler: torch.optim.Optimizer,
+        *,
+        every: int,
+        start: int = 0,
+        chain: int = 0,
+        noise_std: Callable[[], float | Tensor] | None = None,
     ) -> RemovableHandle:
         """Collect after each `every`-th step past `start` and any burn-in, until `.remove()`.
 
         Steps are those of the sampler's whole life, so a resumed run keeps its rhythm. Those of
         another library's optimiser are counted from now. The temperature is recorded too, and the
-        steps that `Cyclical` spends exploring are passed over.
+        steps that `Cyclical` spends exploring are passed over. For a noise that is being learnt,
+        `noise_std` is a function that returns its present value.
         """
         due = timetable(sampler, whole("every", every), whole("start", start, least=0))
         chain = whole("chain", chain, least=0)
@@ -109,11 +124,11 @@ class Posterior(Predictor):
         stepped = {weight for group in sampler.param_groups for weight in group["params"]}
         if stepped.isdisjoint(model.parameters()):
             raise ValueError("This sampler moves another model. Set .model to that one first.")
-        checked_noise(self._samples.header.noise_std, self._likelihood, needed=True)
+        noise = noise_source(noise_std, self._samples.header.noise_std, self._likelihood)
 
         def after_step(*_: Any) -> None:
             if due():
-                self._add(model, chain, None, heat_of(sampler))
+                self._add(model, chain, noise(), heat_of(sampler))
 
         return sampler.register_step_post_hook(after_step)
 

@@ -105,9 +105,14 @@ def made_up(form: Any, like: Tensor) -> Inputs:
     return mapped(made, form)
 
 
-def response(network: Network, tensors: Tensors, form: Any, seed: int = 0) -> Tensor:
+def response(
+    network: Network, tensors: Tensors, form: Any, seed: int = 0, autocast: bool = False
+) -> Tensor:
     """Up to 256 of the outputs for made-up inputs, evenly spread."""
-    with evaluating(network.model), seeded(seed, network.like.device), ExitStack() as restore:
+    device = network.like.device
+    with evaluating(network.model), seeded(seed, device), ExitStack() as restore:
+        if not autocast:
+            restore.enter_context(torch.autocast(device.type, enabled=False))
         for module in network.model.modules():  # a recurrent model may keep a hidden state
             restore.callback(vars(module).update, dict(vars(module)))
         outputs = network(tensors, made_up(form, network.like)).flatten()
@@ -142,9 +147,11 @@ def behaviour(network: Network, tensors: Tensors, forms: list[Any]) -> Behaviour
 def check_behaviour(network: Network, tensors: Tensors, saved: Behaviour) -> None:
     """Raise unless the outputs are the saved ones, to within the rounding of another device."""
     tolerance = max(5e-3, 8 * torch.finfo(network.like.dtype).eps)
-    with suppress(Exception):  # made-up inputs can fail in any way
-        if agree(saved["outputs"], response(network, tensors, saved["form"]), tolerance):
-            return
+    for autocast in (False, True):
+        with suppress(Exception):  # made-up inputs can fail in any way
+            outputs = response(network, tensors, saved["form"], autocast=autocast)
+            if agree(saved["outputs"], outputs, tolerance):
+                return
     raise ValueError(
         "The samples are of another model: this one has the same layers, but computes something "
         "different with them. Check its activations, its options, and any forward=."

@@ -176,6 +176,8 @@ def refuse_hidden_weights(network: Network, names: Collection[str], inputs: Inpu
     moved = wild(network, [name for name in names if name in weights], 0.01)
     expected = network(moved, inputs)
     with ExitStack() as restore:
+        torch.clear_autocast_cache()  # it would not notice the change, or its undoing
+        restore.callback(torch.clear_autocast_cache)
         for name, values in moved.items():
             own = network.tensors[name]
             restore.callback(setattr, own, "data", own.data)

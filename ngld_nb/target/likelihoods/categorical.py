@@ -34,7 +34,9 @@ class Categorical(Likelihood):
             raise ValueError(
                 f"It is not clear which axis of the output {tuple(output.shape)} holds the "
                 f"classes. {self.advice} If it does, and they are last, pass "
-                "likelihood=lambda f: torch.distributions.Categorical(logits=f)."
+                "likelihood=lambda f: torch.distributions.Categorical(logits=f); if they are "
+                "second, use f.movedim(1, -1). Posterior.load takes that too, for samples that "
+                "you have collected."
             )
         if output.ndim < 2 or output.shape[self.axis] < 2:
             raise ValueError(
