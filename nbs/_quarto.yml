@@ -141,6 +141,7 @@ website:
       - section: Guides
         contents:
           - guides/choosing.ipynb
+          - guides/questions.ipynb
           - guides/scale.ipynb
           - guides/results.ipynb
           - CONTRIBUTING.md

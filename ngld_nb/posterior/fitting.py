@@ -103,28 +103,30 @@ def fit(
         prior: The standard deviation of N(0, prior²) on every sampled weight. By default, each
             layer has its own, which the warm-up learns. A sampler may also centre a wide first
             layer's, and shape it like its inputs.
-        temperature: Divides the whole energy, prior included. "auto" picks it on `validation`.
-            Under 1, a new network on few rows first learns its prior at 1, in `steps` / 4.
+        temperature: 1 is the Bayesian posterior, and less keeps the samples nearer the best
+            weights. It divides the whole energy, prior included. "auto" picks it on `validation`.
+            Under 1, a new network on few rows first learns its prior in a short run at 1.
         validation: Held-out data, in any form that `data` takes. Adam stops early on it, or else
             on a tenth of `data`, unless that cannot be split or `prior` is given.
         forward: `(model, inputs) -> output`, for a model that returns more than a tensor.
         dropout: The rate of method="dropout": 0.1.
         calibrate: Whether to choose a classifier's `sharpness`: on `validation`, or else by
-            leaving out each row. By default, yes, unless `prior` or a `temperature` is stated.
+            leaving out each row. By default, yes, unless `prior` or a number other than 1 as
+            `temperature` is stated.
             A trained model that has seen these rows needs `validation` for this. Under a new
             head `fit` may not notice that it has, so then pass that or False.
         chains: 4 for a sampler, 5 members for "ensemble", and otherwise 1.
-        steps: The most of each chain: 3,000 or 4,000, or 16,000 for a regression. With 0,
-            "laplace" keeps a trained model's weights, which every method otherwise moves.
+        steps: The most of each chain: 16,000 for measured numbers, and else 3,000 or 4,000. With
+            0, "laplace" keeps a trained model's weights, which every method otherwise moves.
         samples: The most to keep of each chain.
-        batch_size: The most rows in a step: 64 to 256, 2,048 for a regression, or a DataLoader's
-            own. Without it, a sampler takes a small table all at once, even from a DataLoader.
+        batch_size: The most rows in a step: 64 to 256, 2,048 for measured numbers, or a
+            DataLoader's own. Without it, a sampler takes all of a small table at every step.
         standardise: Whether to centre and scale the columns of a lone table, and regression's y.
             A hundred columns or more that are mostly zero may share a floor under their scales.
             Without it a new model's y is still scaled, unless `prior` is given or the output is
-            bounded. A formula of a few weights then gets only what they can undo. A model that adds
-            unscaled inputs to its output gets y as it is. A trained model gets all its data as it
-            is, even if it is another fit's `.model`.
+            bounded. If the model is a formula with a few parameters, y is shifted or scaled only
+            where those can absorb it. A model that adds unscaled inputs to its output gets y as it
+            is. A trained model gets all its data as it is, even if it is another fit's `.model`.
         folder: Keep the samples there, and not in memory. The same call resumes a stopped run.
         progress: Whether to show a progress bar.
         seed: The same seed gives the same samples. The global generators are left as they were.
