@@ -365,6 +365,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'ngld_nb/compiled/target.py'),
                                          'ngld_nb.compiled.target.lands_of': ( 'compiled/target.html#lands_of',
                                                                                'ngld_nb/compiled/target.py'),
+                                         'ngld_nb.compiled.target.may_be_long': ( 'compiled/target.html#may_be_long',
+                                                                                  'ngld_nb/compiled/target.py'),
                                          'ngld_nb.compiled.target.on_kernels': ( 'compiled/target.html#on_kernels',
                                                                                  'ngld_nb/compiled/target.py'),
                                          'ngld_nb.compiled.target.rotations': ( 'compiled/target.html#rotations',

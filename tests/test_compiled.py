@@ -555,6 +555,23 @@ def test_under_an_optimiser_a_loader_keeps_its_batches(chosen):
     assert chosen[0].data.per_epoch == 4 and not isinstance(chosen[0], CompiledTarget)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("activation", "rows", "method", "joined"),
+    [
+        (nn.GELU, 600, "langevin", True),
+        (nn.GELU, 600, "map", False),
+        (nn.GELU, 12_000, "langevin", False),
+        (nn.ReLU, 12_000, "langevin", True),
+    ],
+)
+def test_only_some_activations_have_a_long_table_joined(activation, rows, method, joined, chosen):
+    x = torch.randn(rows, 4)
+    options = {"method": method, "chains": 1, "steps": 100, "progress": False}
+    fit(lambda: mlp([4, 5, 2], activation), (x, x[:, 0] > 0), **options)
+    assert isinstance(chosen[-1], CompiledTarget) == joined == chosen[-1].data.is_whole
+
+
 def test_chains_run_side_by_side():
     table, meeting = on_kernels(*problem_of(Net)).table, threading.Barrier(3, timeout=60)
 

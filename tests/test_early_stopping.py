@@ -184,7 +184,27 @@ def test_few_rare_labels_are_named_as_the_cause_of_doubt():
     x = torch.randn(400, 6)
     y = (x[:, 0] > 2).long()
     with pytest.warns(UserWarning, match="40 validation rows have too few of the rarer labels"):
-        fit(lambda: mlp(6, 2), (x, y), steps=300, **QUIET)
+        post = fit(lambda: mlp(6, 2), (x, y), steps=300, **QUIET)
+    assert "Not checked: whether it has learnt" in post.diagnose(x).advice
+
+
+def test_a_vague_prior_does_not_set_a_networks_learning_rate():
+    x = torch.randn(900, 6)
+    y = (x[:, 0] * x[:, 1] > 0).long()
+    train, held_out, test = zip(x.split(300), y.split(300), strict=True)
+
+    def nll(prior):
+        post = fit(lambda: mlp(6, 2), train, validation=held_out, prior=prior, steps=300, **QUIET)
+        return post.predict(test[0]).report(test[1])["nll"]
+
+    assert nll(1000) < nll(None) + 0.1
+
+
+def test_a_wide_prior_lets_a_line_reach_large_weights():
+    x = torch.randn(100, 1)
+    options = {"likelihood": "gaussian", "standardise": False, "prior": 1000, "steps": 1000}
+    post = fit(lambda: nn.Linear(1, 1), (x, 2000 * x + torch.randn(100, 1)), **options | QUIET)
+    assert post.model.weight.item() == pytest.approx(2000, abs=5)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

@@ -666,7 +666,7 @@ def test_clipped_gradients_are_warned_of_once_they_matter(name):
 @each_kronecker
 @pytest.mark.parametrize("bias", [True, False])
 def test_a_layer_may_hold_a_parameter_of_the_users_own(kind, bias):
-    model = nn.Linear(5, 1, bias=bias)
+    model = nn.Linear(5, 3, bias=bias)
     model.scale = nn.Parameter(torch.ones(1))
     sampler = kind(model, num_data=100)
     (model.scale * model(X)).square().mean().backward()
@@ -675,6 +675,9 @@ def test_a_layer_may_hold_a_parameter_of_the_users_own(kind, bias):
     assert kinds.pop("scale") == "diagonal" and set(kinds.values()) == {"kronecker"}
 
 
-def test_a_pruned_bias_stays_in_its_layers_block():
-    model = prune.l1_unstructured(nn.Linear(5, 4), "bias", 0.5)
-    assert set(EKSGLD(model, num_data=100).preconditioners().values()) == {"kronecker"}
+def test_whatever_is_shaped_like_a_bias_shares_the_block_as_in_stored_states():
+    pruned = prune.l1_unstructured(nn.Linear(5, 4), "bias", 0.5)
+    noisy = nn.Linear(5, 1, bias=False)
+    noisy.log_noise = nn.Parameter(torch.zeros(1))
+    for model in (pruned, noisy):
+        assert len(EKSGLD(model, num_data=100).state_dict()["blocks"]) == 1

@@ -9,6 +9,10 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from ngld_nb import Posterior, compare, fit
+from ngld_nb.methods.langevin import Langevin, directions_per_target
+from ngld_nb.target import assemble
+from ngld_nb.target.likelihoods import likelihood_of
+from ngld_nb.target.starts import Maker
 
 QUICK = {"method": "swag", "steps": 100, "samples": 8, "progress": False}
 GENERATOR = torch.Generator().manual_seed(0)
@@ -61,3 +65,11 @@ def test_other_ragged_outputs_are_refused(likelihood):
     post.collect()
     with pytest.raises(ValueError, match="differ in shape from batch to batch"):
         post.predict(RAGGED)
+
+
+def test_ignored_labels_do_not_count_as_targets():
+    x, y = torch.randn(100, 4), (torch.arange(100) % 2).where(torch.arange(100) < 10, -100)
+    maker = Maker(lambda: nn.Linear(4, 2), None, 0)
+    problem = assemble(maker, (x, y), likelihood_of("categorical"), chains=1, batch_size=100)
+    state = Langevin(problem.target, 100, seed=0).init(problem.weights)
+    assert directions_per_target(problem.target, state) == 10 / 10

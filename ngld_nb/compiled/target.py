@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SLIGHT', 'BRIEF', 'GLIMPSE', 'each_chain', 'CompiledTarget', 'rotations', 'end_to_end', 'lands_of', 'Notice',
-           'has_kernels', 'agrees', 'on_kernels']
+           'has_kernels', 'agrees', 'may_be_long', 'on_kernels']
 
 # %% ../../nbs/compiled/target.ipynb #c6f8fcca
 import math
@@ -20,9 +20,10 @@ from numba.core import event
 from torch import Tensor
 
 from ..chains.packs import Array, compiles, flushing_subnormals
+from .functions import LINEAR, RELU, SILU, TANH
 from .gliding import Land, compiled_glide
 from .misfits import CATEGORICAL, KINDS
-from .mlp import Scratch, Table, misfit_and_gradient, scratch_for, table_of
+from .mlp import Layer, Scratch, Table, misfit_and_gradient, scratch_for, table_of
 from .plain import plain_mlp
 from ..methods.dynamics import Kernel
 from ..methods.langevin import Glided, glided
@@ -197,6 +198,11 @@ def agrees(fast: CompiledTarget, general: Target, weights: Weights) -> bool:
     return all((a - b).norm() <= 0.01 * b.norm() < math.inf for a, b in pairs)
 
 
+def may_be_long(layers: list[Layer]) -> bool:
+    """Whether a table of any length is joined for them, and not only a small one."""
+    return all(layer.activation in (LINEAR, RELU, SILU, TANH) for layer in layers)
+
+
 def on_kernels(target: Target, weights: Weights, workers: int) -> CompiledTarget | None:
     """`target` on all its rows at once, if the kernels can take it."""
     network, groups = target.network, target.prior.groups
@@ -204,7 +210,9 @@ def on_kernels(target: Target, weights: Weights, workers: int) -> CompiledTarget
         return None
     with sampling_mode(network.model):
         found = plain_mlp(network, groups, target.data.examples[0].inputs)
-        general = None if found is None else in_one_batch(target, weights)
+        if found is None or not (target.data.is_whole or may_be_long(found[0])):
+            return None
+        general = in_one_batch(target, weights)
         if general is None:
             return None
         batch = general.data.batch(0)

@@ -74,7 +74,9 @@ WILD = 10.0
 def directions_per_target(target: Target, state: State) -> float:
     """Above 1, the network can fit every target."""
     directions: int = state["own"]["momentum"].shape[1]
-    return directions / int(target.data.batch(0).y.isfinite().sum())
+    y = target.data.batch(0).y
+    known = y.isfinite() if target.likelihood.has_units else y.isfinite() & (y != IGNORED)
+    return directions / int(known.sum())
 
 
 def guarded_glide(target: Target, state: State, steps: int) -> tuple[State, Tensor, Tensor]:

@@ -8,31 +8,29 @@ __all__ = ['Clipping']
 # %% ../../nbs/optim/clipping.ipynb #902bfb77
 import math
 import warnings
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 # %% ../../nbs/optim/clipping.ipynb #fd57787c
 @dataclass
 class Clipping:
     """Watches the norm of the whole gradient."""
 
-    bound: float = 0.0
-    hits: int = 0
+    hits: Counter[float] = field(default_factory=Counter)  # of each round number
     steps: int = 0
     warned: bool = False
 
     def see(self, norm: float) -> None:
         """Take that of one more step."""
         self.steps += 1
-        rounded = float(f"{norm:.2g}")
-        if self.warned or not norm or not math.isclose(norm, rounded, rel_tol=1e-4):
+        bound = float(f"{norm:.2g}")
+        if self.warned or not norm or not math.isclose(norm, bound, rel_tol=1e-4):
             return
-        if rounded >= self.bound:  # no clipped gradient is longer than its bound
-            self.hits = self.hits + 1 if rounded == self.bound else 1
-            self.bound = rounded
-        if self.hits >= max(20, 0.05 * self.steps):
+        self.hits[bound] += 1
+        if self.hits[bound] >= max(20, 0.05 * self.steps):
             self.warned = True
             warnings.warn(
-                f"The gradients seem to be clipped: their norm was {self.bound:g} at {self.hits:,} "
+                f"The gradients seem to be clipped: their norm was {bound:g} at {self.hits[bound]:,} "
                 f"of {self.steps:,} steps. That makes the samples too wide, though the thermometer "
                 "does not show it. Clip only during burn_in, or raise the bound.",
                 stacklevel=2,

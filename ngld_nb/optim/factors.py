@@ -81,8 +81,9 @@ class Factors:
         rest = dict.fromkeys(params)
         for weight, layer in self.layers.items():
             if weight in rest:
-                bias = getattr(layer, "bias_orig", layer.bias)  # pruning renames it
-                members = [p for p in (weight, bias) if p in rest]
+                others = [p for p in layer.parameters(False) if p in rest and p is not weight]
+                biases = [p for p in others if join([p]).shape == (len(weight), 1)]
+                members = [weight, *biases[:1]]
                 kronecker = self.kind(self.decay, self.damping, self.max_width)
                 blocks.append(Block(members, group, kronecker))
                 for p in members:

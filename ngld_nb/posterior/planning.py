@@ -42,11 +42,12 @@ def quickened(
     if isinstance(data, DataLoader):
         may_join = may_join and samples and has_loose_rows(data)
     fast = compiled(problem.target, problem.weights, may_join, workers)
-    if fast is not problem.target:
-        return replace(problem, target=fast, small=True)
-    if may_join and samples:
-        return replace(problem, target=joined_if_cheap(problem.target, problem.weights))
-    return problem
+    if fast is problem.target and may_join and samples:
+        joined = joined_if_cheap(problem.target, problem.weights)
+        if joined is not problem.target:
+            problem = replace(problem, target=joined)
+            fast = compiled(joined, problem.weights, False, workers)
+    return problem if fast is problem.target else replace(problem, target=fast, small=True)
 
 # %% ../../nbs/posterior/planning.ipynb #adebc4de
 def rewrites_of(problem: Problem, centre: bool, shape: bool, chosen: bool) -> list[Rewrite]:

@@ -134,7 +134,7 @@ def skill_of(gains: Tensor | None, run: Run | None) -> tuple[list[Fault], list[s
     doubts = " ".join(run["warnings"]) if run else ""
     if "no better than ignoring the inputs" in doubts:
         return [Fault("learnt", f"fit found it no better than ignoring the inputs. {cure}")], []
-    if run and run["finished"] and "better than ignoring the inputs" not in doubts:
+    if run and run["finished"] and "tell whether" not in doubts:
         return [], ["fit found that it beats a constant. Pass y= to check that on these rows."]
     return [], ["Not checked: whether it has learnt anything. Pass y=, for held-out rows."]
 

@@ -23,7 +23,7 @@ from .network import Network, evaluating, sampling_mode
 from .preparation import Prepared, Scaling, held_out, prepare, usual_batch_size
 from .priors import Weights, first_variances, groups_of
 from .probes import learners, statistics_of
-from .scales import completed, may_stall_on_few_rows, prior_for
+from .scales import completed, may_stall_on_few_rows, prior_for, starting_variances
 from .shortcuts import can_run_together, is_small, on_features
 from ngld_nb.target.starts import (
     Maker,
@@ -165,6 +165,8 @@ def assemble(
     with sampling_mode(network.model, start.learners):
         weights = completed(target, start.weights, defaults, prior_std, bias)
         check_small_batches(target, weights)
+    if prior_std is not None:
+        target.prior = replace(prior, usual=starting_variances(prior, weights, defaults, None)[0])
     if may_stall_on_few_rows(target, weights):
         target.prior = replace(prior, may_stall=True)
 

@@ -68,6 +68,7 @@ class Prior:
     noise_rate: Tensor | None = None  # b
     may_stall: bool = False  # whether it should then begin wide
     holds_noise: bool = False  # whether the noise stays where it starts
+    usual: Tensor | None = None  # the default variances, if the user stated another
 
     def energy(self, weights: Weights) -> Tensor:
         """`(chains,)`."""
