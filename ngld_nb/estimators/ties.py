@@ -51,6 +51,11 @@ def originals(x: Floats, y: NDArray[Any]) -> NDArray[np.intp]:
         expected *= counts[value] / len(table)
     _, kinds, copies = np.unique(table, axis=0, return_inverse=True, return_counts=True)
     _, inputs, alike = np.unique(x, axis=0, return_inverse=True, return_counts=True)
-    honest = (alike[inputs] > copies[kinds]) | (copies[kinds] > 20)
+    remeasured = alike[inputs] > copies[kinds]
+    _, targets, counts = np.unique(y, axis=0, return_inverse=True, return_counts=True)
+    uncommon = targets != counts.argmax()
+    if (remeasured & uncommon).sum() > 0.1 * uncommon.sum():
+        return np.arange(len(table))
+    honest = remeasured | (copies[kinds] > 20)
     earlier = pd.Series(kinds).groupby(kinds).cumcount().to_numpy()
     return np.flatnonzero(honest | (earlier <= 100 * expected))

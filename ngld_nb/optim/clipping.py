@@ -27,10 +27,11 @@ class Clipping:
         if self.warned or not norm or not math.isclose(norm, bound, rel_tol=1e-4):
             return
         self.hits[bound] += 1
-        if self.hits[bound] >= max(20, 0.05 * self.steps):
+        hits = self.hits[bound]
+        if hits >= max(20, 0.05 * self.steps):
             self.warned = True
             warnings.warn(
-                f"The gradients seem to be clipped: their norm was {bound:g} at {self.hits[bound]:,} "
+                f"The gradients seem to be clipped: their norm was {bound:g} at {hits:,} "
                 f"of {self.steps:,} steps. That makes the samples too wide, though the thermometer "
                 "does not show it. Clip only during burn_in, or raise the bound.",
                 stacklevel=2,

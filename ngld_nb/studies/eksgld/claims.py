@@ -303,7 +303,7 @@ ROTATION = [
 # %% ../../../nbs/studies/eksgld/claims.ipynb #37772cfb
 ENTROPY = metric("entropy", "test entropy")
 OOD_ENTROPY = metric("ood_entropy", "OOD entropy")
-OOD_KEPT = kept("ood_count", "mean share of OOD images kept (%)")
+OOD_KEPT = kept("ood_count", "mean share of OOD images kept (%)")._replace(scatter=5)
 
 
 def entropy_follows_error(s: Setting) -> Finding:

@@ -31,6 +31,7 @@ class Score(NamedTuple):
     rows: Callable[[Record], float] = lambda run: run["config"]["test_size"]  # that a share is of
     diverged: float = math.nan  # what a run that diverged scores
     error: Callable[[Record], float] = lambda run: math.nan  # one that all seeds share, if known
+    scatter: float = 0.0  # the least that is assumed of one seed's share, in points
 
 
 def metric(name: str, label: str) -> Score:
@@ -115,7 +116,9 @@ def estimate(runs: list[Record], score: Score) -> Estimate:
     n = min(map(score.rows, finished), default=math.inf)
     binomial = Estimate(found.value, 100 * math.sqrt(max(p * (1 - p), 1 / n) / n))
     if len(runs) == 1:
-        return Estimate(found.value, max([2 * binomial.error, *map(swing, finished)]))
+        return Estimate(
+            found.value, max([2 * binomial.error, score.scatter, *map(swing, finished)])
+        )
     return found if found.margin > binomial.margin else binomial
 
 # %% ../../../nbs/studies/eksgld/evidence.ipynb #0574f342
