@@ -43,8 +43,8 @@ WORKS = {
     "breast": Work(partial(contests.medical, "breast"), seeds=1, revision=5),
     "retina": Work(partial(contests.medical, "retina"), seeds=1, revision=5),
     "cycles": Work(cycles, seeds=3, revision=1),
-    "conv": Work(partial(coverage, conv_task), seeds=12, revision=1),
-    "graph": Work(partial(coverage, graph_task), seeds=12, revision=1),
+    "conv": Work(partial(coverage, conv_task), seeds=12, revision=2),
+    "graph": Work(partial(coverage, graph_task), seeds=12, revision=2),
 }
 
 
