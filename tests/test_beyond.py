@@ -1,6 +1,9 @@
 """The study beyond the two documents: its report, and each work on a small stand-in."""
 
+import shutil
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from conftest import ROOT
@@ -31,6 +34,19 @@ def test_a_verdict_follows_the_scores():
         moved.loc[ours, "ood_auroc"] -= shift
         verdicts[shift] = set(report.goal_table(moved).Verdict)
     assert verdicts == {-1000: {"met"}, 1000: {"**missed**"}}
+
+
+def test_a_seed_that_diverged_is_not_left_out_of_the_mean():
+    rows = pd.DataFrame({"work": "cnn", "seed": [0, 1, 0, 1], "method": ["a", "a", "b", "b"]})
+    table = beyond.summary(rows.assign(nll=[1.0, None, 2.0, 4.0]))
+    assert np.isnan(table.nll.iloc[0]) and table.nll.iloc[1] == 3
+
+
+def test_a_missing_seed_stops_the_report(tmp_path):
+    shutil.copytree(FOLDER / "results", tmp_path / "results")
+    shutil.rmtree(next(tmp_path.glob("results/beyond/lenet-seed1-*")))
+    with pytest.raises(ValueError, match="lack some seeds of lenet"):
+        report.pages_and_table(tmp_path)
 
 
 def stand_in(*_):

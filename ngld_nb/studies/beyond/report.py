@@ -150,6 +150,8 @@ def pages_and_table(folder: Path) -> tuple[dict[Path, str], pd.DataFrame]:
     records = [r for r in full if r["revision"] == WORKS[r["config"]["work"]].revision]
     table = summary(rows_of(records))
     seeds = table.seeds.groupby("work").min()
+    if short := [work for work in WORKS if seeds.get(work, 0) < WORKS[work].seeds]:
+        raise ValueError(f"The results lack some seeds of {', '.join(short)}. Run those first.")
     hours = sum(record["metrics"]["seconds"] for record in records) / 3600
     runs = (
         f"Seeds: {', '.join(f'`{work}` {count}' for work, count in seeds.items())}. "

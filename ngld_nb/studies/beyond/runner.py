@@ -105,7 +105,8 @@ def summary(rows: pd.DataFrame) -> pd.DataFrame:
     rows = rows.assign(degrees=rows.get("degrees", 0)).fillna({"degrees": 0})
     values = rows.drop(columns=[*keys, "seed"]).astype(float)
     groups = values.groupby([rows[key] for key in keys], sort=False)
-    table, scatter = groups.mean(), groups.sem().fillna(0)
+    in_every_seed = groups.count().eq(groups.size(), axis=0)  # one that diverged has no scores
+    table, scatter = groups.mean().where(in_every_seed), groups.sem().fillna(0)
     errors = {}
     for score in (name for name in values if not str(name).endswith("_se")):
         of_rows = table.get(f"{score}_se", 0 * scatter[score]).fillna(0)

@@ -143,8 +143,8 @@ def cora(root: Path) -> Task:
     if not path.is_file():
         raise MissingData(f"{path} is missing. papers/beyond/README.md says how to make it.")
     with np.load(path) as arrays:
-        parts = {key: torch.tensor(arrays[key]).long() for key in arrays}
-    x, y = parts["x"].float(), parts["y"]
+        parts = {key: torch.tensor(arrays[key]).long() for key in arrays if key != "x"}
+        x, y = torch.tensor(arrays["x"]).float(), parts["y"]
     links = torch.zeros(len(x), len(x), dtype=torch.bool)
     links[tuple(parts["edge_index"])] = True
     adjacency = normalised(links)
