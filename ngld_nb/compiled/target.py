@@ -199,7 +199,7 @@ def agrees(fast: CompiledTarget, general: Target, weights: Weights) -> bool:
 
 
 def may_be_long(layers: list[Layer]) -> bool:
-    """Whether a table of any length is joined for them, and not only a small one."""
+    """Whether they get the kernels' own limit on joining batches, and not the general one."""
     return all(layer.activation in (LINEAR, RELU, SILU, TANH) for layer in layers)
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from ..methods import Method
 from .classes import ClassPrediction
 from .outputs import logits_of
-from .sharpness import CLEAR, clear_sharpness, grip, left_out_of_chains
+from .sharpness import clear_sharpness, grip, left_out_of_chains
 from .skill import held_out_score
 from .storage import Sample
 from .tangent import output_of
@@ -30,6 +30,7 @@ from ..target.data import Data
 from ..target.energy import Target
 from ..target.likelihoods import IGNORED
 from ..target.network import evaluating, with_rows
+from ..target.stand_in import CLEAR
 
 # %% ../../nbs/posterior/calibrating.ipynb #2e3459a8
 def calibrates(call: dict[str, Any]) -> bool:

@@ -74,6 +74,7 @@ def opened(path: Path, mmap: bool, likelihood: Any, forward: Forward | None) -> 
     if header.likelihood == Own.name and not callable(likelihood):
         raise ValueError("These samples were made with a function as likelihood=. Pass it again.")
     names_the_axis = callable(likelihood) and header.likelihood == "categorical" and not header.run
-    if likelihood and not names_the_axis and likelihood_of(likelihood).name != header.likelihood:
+    differs = likelihood is not None and likelihood_of(likelihood).name != header.likelihood
+    if differs and not names_the_axis:
         raise ValueError(f"These samples have the likelihood {header.likelihood!r}, and no other.")
     return samples

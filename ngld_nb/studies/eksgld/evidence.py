@@ -116,9 +116,8 @@ def estimate(runs: list[Record], score: Score) -> Estimate:
     n = min(map(score.rows, finished), default=math.inf)
     binomial = Estimate(found.value, 100 * math.sqrt(max(p * (1 - p), 1 / n) / n))
     if len(runs) == 1:
-        return Estimate(
-            found.value, max([2 * binomial.error, score.scatter, *map(swing, finished)])
-        )
+        assumed = max([2 * binomial.error, score.scatter, *map(swing, finished)])
+        return Estimate(found.value, assumed)
     return found if found.margin > binomial.margin else binomial
 
 # %% ../../../nbs/studies/eksgld/evidence.ipynb #0574f342
