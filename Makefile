@@ -55,3 +55,4 @@ report: report-uci report-beyond  ## the tables, figures and verdicts in papers/
 
 papers: install  ## run whatever papers/ lacks of the cpu preset, then report; takes FLAGS
 	for study in bnn eksgld; do "$(BIN)/ngld-nb" reproduce --preset cpu $(PAPER) $(FLAGS) || exit; done
+	$(if $(findstring --dry-run,$(FLAGS)),,$(MAKE) report)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from test_fit_inputs import X, quick
+from helpers import X, quick
 from test_verdict import around
 from torch import nn
 

@@ -5,8 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from conftest import ROOT
-from test_fit_inputs import Custom
-from test_structure import assert_resumes
+from helpers import Custom, assert_resumes, draw
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -18,10 +17,6 @@ from ngld_nb.target.stand_in import has_clear_signal
 from ngld_nb.target.starts import Maker
 
 pytestmark = pytest.mark.filterwarnings("ignore:This posterior (predicts no better|is right on)")
-
-
-def draw(*shape, seed):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
 CENTRES = 0.35 * draw(8, 120, seed=0)
@@ -178,7 +173,7 @@ def test_otherwise_the_prior_is_plain(name):
     assert not quick(make, data, steps=100, **options).run["centred"]
 
 
-@pytest.mark.parametrize("began", [uncentred(), patch.dict({})], ids=["plain", "centred"])
+@pytest.mark.parametrize("began", [uncentred(), None], ids=["plain", "centred"])
 def test_a_resumed_run_keeps_the_prior_that_it_began_with(began, tmp_path):
     assert_resumes(lambda **options: quick(**options).draws(X), tmp_path, began)
 

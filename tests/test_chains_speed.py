@@ -5,6 +5,7 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 import torch
+from helpers import executed
 
 from ngld_nb.files import read_record
 from ngld_nb.studies.bnn import speed
@@ -41,7 +42,7 @@ def test_the_baseline_has_our_gradient(columns):
 @needs_bench
 def test_a_short_measurement_is_stored_and_tabulated(tmp_path, monkeypatch):
     monkeypatch.setattr(speed, "BLOCKS", [(2, True)])
-    record = speed.measure_speed(tmp_path, rounds=2, steps=30)
+    record = executed("run_speed", part="chains", rounds=2, steps=30, out=tmp_path)["_record"]
     stored = read_record(tmp_path / "speed.json")
     assert stored["results"] == record["results"] and "blackjax" in stored["provenance"]["versions"]
     table = speed.speed_table(stored)

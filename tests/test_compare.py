@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from test_fit_inputs import X, Y, mlp, quick
+from helpers import X, Y, mlp, quick
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 

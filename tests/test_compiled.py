@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import ROOT
+from helpers import at_step, interrupted
 from numba.core.codegen import get_host_cpu_features
 from numba.core.dispatcher import Dispatcher
 from torch import nn
@@ -31,7 +32,7 @@ from ngld_nb.compiled.mlp import misfit_and_gradient, scratch_for
 from ngld_nb.compiled.plain import plain_mlp
 from ngld_nb.compiled.target import GLIMPSE, CompiledTarget, each_chain, lands_of
 from ngld_nb.compiled.tiles import CHUNK, STRIP
-from ngld_nb.methods.langevin import Langevin, glided
+from ngld_nb.methods.langevin import glided
 from ngld_nb.methods.metric import MAX_WIDTH, moved_by, plain_blocks, sizes, to_basis
 from ngld_nb.methods.microcanonical import unit
 from ngld_nb.posterior import planning
@@ -533,17 +534,10 @@ def test_the_number_of_threads_changes_no_bit(options, chosen):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_run_resumes_on_other_threads_with_the_same_bits(chosen, tmp_path, monkeypatch):
-    advance, whole = Langevin.advance, run()
+def test_a_run_resumes_on_other_threads_with_the_same_bits(chosen, tmp_path):
+    whole = run()
     for count, stop in [(2, 30), (3, 120)]:
-
-        def interrupted(method, state, stop=stop):
-            if state["step"] == stop:
-                raise KeyboardInterrupt
-            return advance(method, state)
-
-        with monkeypatch.context() as patch, threads(count), pytest.raises(KeyboardInterrupt):
-            patch.setattr(Langevin, "advance", interrupted)
+        with threads(count), interrupted(at_step(stop)):
             run(folder=tmp_path)
     assert run(folder=tmp_path).equal(whole)
     assert all(isinstance(target, CompiledTarget) for target in chosen)

@@ -1,11 +1,10 @@
 """Cold chains and optimised weights under the default prior."""
 
-from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
+from helpers import assert_resumes
 from sklearn.datasets import load_digits, make_friedman1
-from test_structure import assert_resumes
 from torch import nn
 
 from ngld_nb import fit
@@ -90,4 +89,4 @@ def test_a_stopped_run_ends_as_it_would_have(began_with_pilot, tmp_path):
         return method.target.temperature < 1 and state["step"] == 40
 
     no_pilot = patch.object(planning, "needs_pilot", return_value=False)
-    assert_resumes(run, tmp_path, nullcontext() if began_with_pilot else no_pilot, in_the_cold)
+    assert_resumes(run, tmp_path, None if began_with_pilot else no_pilot, in_the_cold)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from test_fit_folders import stopped
+from helpers import stopped
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -142,10 +142,10 @@ def test_a_run_that_began_on_all_of_a_loaders_rows_goes_on_with_them(tmp_path, m
     with monkeypatch.context() as earlier:
         earlier.setattr("ngld_nb.target.holdout.can_split", lambda _: False)
         whole = run(None)
-        stopped(run, tmp_path / "all", 50, monkeypatch, descent.Descent)
+        stopped(run, tmp_path / "all", 50, descent.Descent)
     assert run(tmp_path / "all").draws(x).equal(whole.draws(x))
 
-    stopped(run, tmp_path / "split", 50, monkeypatch, descent.Descent)
+    stopped(run, tmp_path / "split", 50, descent.Descent)
     assert call_in(tmp_path / "split")["validation"] != call_in(tmp_path / "all")["validation"]
     assert run(tmp_path / "split").draws(x).equal(run(None).draws(x))
 

@@ -74,8 +74,11 @@ def test_progress_bars_are_not_stored_but_warnings_are():
         "\r9/9 [00:09<00:00, 1.2s/epoch]",
     ]
     cell = new_code_cell()
-    cell.outputs = [
-        new_output("stream", name="stderr", text=t) for t in [*bars, "UserWarning: hot"]
-    ]
+    joined = f"\r{bars[0]}UserWarning: late\n  fit()\n{bars[1]}"
+    texts = [*bars, "UserWarning: hot", joined]
+    cell.outputs = [new_output("stream", name="stderr", text=text) for text in texts]
     tidy(new_notebook(cells=[cell]))
-    assert [output.text for output in cell.outputs] == ["UserWarning: hot"]
+    assert [output.text for output in cell.outputs] == [
+        "UserWarning: hot",
+        "UserWarning: late\n  fit()\n",
+    ]

@@ -10,7 +10,8 @@ import pandas as pd
 import pytest
 import torch
 from conftest import ROOT
-from test_fit_inputs import DATASET, Custom, Rows, X, Y, mlp, quick
+from helpers import Custom, Rows, X, Y, mlp, quick, stopped, with_batch_norm
+from test_fit_inputs import DATASET
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -27,21 +28,6 @@ FORMATS = ROOT / "tests/formats"
 
 def normed():
     return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), mlp())
-
-
-def stopped(run, folder, step, monkeypatch, kind=Underdamped):
-    """Press Ctrl-C in the stride that begins at `step`, once it has done all its work."""
-    advance = kind.advance
-
-    def interrupted(method, state):
-        after = advance(method, state)
-        if state["step"] == step and method.steps == 200:
-            raise KeyboardInterrupt
-        return after
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(kind, "advance", interrupted)
-        run(folder)
 
 
 def shuffled():
@@ -72,7 +58,7 @@ def test_a_resumed_run_has_the_same_bits(name, tmp_path, monkeypatch):
 
     whole = run(None)
     for step in (0, 30, 130):
-        stopped(run, tmp_path, step, monkeypatch)
+        stopped(run, tmp_path, step)
         torch.manual_seed(step)
     resumed = run(tmp_path)
     assert resumed.draws(X).equal(whole.draws(X)) and resumed.run["finished"]
@@ -89,7 +75,7 @@ def test_a_training_run_resumes_with_the_same_bits(method, tmp_path, monkeypatch
         return quick(normed, (X, Y), method=method, steps=200, batch_size=30, folder=folder)
 
     whole = run(None)
-    stopped(run, tmp_path, 50, monkeypatch, Descent)
+    stopped(run, tmp_path, 50, Descent)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr("ngld_nb.posterior.fitting.finish", lambda *_: 1 / 0)  # after the last draw
         run(tmp_path)
@@ -138,7 +124,7 @@ def plain_run(folder, data=(X, Y), make=mlp, **options):
 
 
 def test_resuming_does_not_repeat_the_work(tmp_path, monkeypatch):
-    stopped(plain_run, tmp_path, 170, monkeypatch)
+    stopped(plain_run, tmp_path, 170)
     advance, strides = Underdamped.advance, itertools.count()
     monkeypatch.setattr(Underdamped, "advance", lambda *given: (next(strides), advance(*given))[1])
     plain_run(tmp_path)
@@ -147,9 +133,9 @@ def test_resuming_does_not_repeat_the_work(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("state", ["older", "missing"])
 def test_a_killed_run_has_samples_beyond_its_state(state, tmp_path, monkeypatch):
-    stopped(plain_run, tmp_path, 80, monkeypatch)
+    stopped(plain_run, tmp_path, 80)
     older = (tmp_path / "state.pt").read_bytes()
-    stopped(plain_run, tmp_path, 150, monkeypatch)
+    stopped(plain_run, tmp_path, 150)
     (tmp_path / "state.pt").unlink()
     if state == "older":
         (tmp_path / "state.pt").write_bytes(older)
@@ -157,10 +143,10 @@ def test_a_killed_run_has_samples_beyond_its_state(state, tmp_path, monkeypatch)
 
 
 def test_an_unfinished_run_says_so(tmp_path, monkeypatch):
-    stopped(plain_run, tmp_path / "run", 20, monkeypatch)
+    stopped(plain_run, tmp_path / "run", 20)
     with pytest.raises(ValueError, match="no samples yet.*unfinished"):
         Posterior.load(tmp_path / "run", mlp())
-    stopped(plain_run, tmp_path / "run", 150, monkeypatch)
+    stopped(plain_run, tmp_path / "run", 150)
     with pytest.warns(UserWarning, match="unfinished"):
         post = Posterior.load(tmp_path / "run", mlp())
     assert "unfinished" in repr(post) and post.draws(X).shape[:2] == (2, 7)
@@ -183,7 +169,7 @@ def test_an_unfinished_run_says_so(tmp_path, monkeypatch):
     ],
 )
 def test_another_call_leaves_the_folder_alone(change, message, tmp_path, monkeypatch):
-    stopped(plain_run, tmp_path, 150, monkeypatch)
+    stopped(plain_run, tmp_path, 150)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(ValueError, match=message):
         plain_run(tmp_path, **change)
@@ -305,10 +291,6 @@ def test_a_full_disk_is_named_and_the_old_file_stays(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert error.value.errno == errno.EFBIG
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
-
-
-def with_batch_norm():
-    return nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Tanh(), nn.Linear(3, 3))
 
 
 def test_a_folder_of_format_1_takes_more_samples_and_is_saved_anew(tmp_path):

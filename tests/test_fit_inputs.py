@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers import Custom, Rows, X, Y, accuracy, mlp, quick, two_inputs
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -29,50 +30,6 @@ from torch.utils.data import (
 from ngld_nb import Batch, Posterior, fit
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # a false alarm is a fault too
-
-X = torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
-Y = (X[:, 0] + X[:, 1] > 0).long()
-QUICK = {"chains": 2, "steps": 300, "samples": 10, "progress": False}
-
-
-def mlp(inputs=4, outputs=2):
-    return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs))
-
-
-def quick(make_model, data, **options):
-    return fit(make_model, data, **QUICK | options)
-
-
-def accuracy(post, x=X, y=Y):
-    return post.predict(x).report(y)["accuracy"]
-
-
-class Custom(nn.Module):
-    """Layers by name, and a function as the forward pass."""
-
-    def __init__(self, function, **layers):
-        super().__init__()
-        self.function = function
-        for name, layer in layers.items():
-            setattr(self, name, layer)
-
-    def forward(self, *arguments, **keywords):
-        return self.function(self, *arguments, **keywords)
-
-
-def two_inputs():
-    return Custom(lambda m, left, right: m.a(left) + m.b(right), a=mlp(1), b=mlp(3))
-
-
-class Rows(Dataset):
-    def __init__(self, item):
-        self.item = item
-
-    def __len__(self):
-        return len(X)
-
-    def __getitem__(self, i):
-        return self.item(i)
 
 
 class Stream(IterableDataset):
@@ -260,7 +217,10 @@ def test_each_samples_batch_norm_statistics_are_its_own():
         return nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2))
 
     post = quick(make, (X, Y), standardise=False)
-    torch.testing.assert_close(post.model[1].running_mean, post.model[0](X).mean(0))
+    for sample in post._samples:
+        own = sample["tensors"]
+        mean = F.linear(X, own["0.weight"], own["0.bias"]).mean(0)
+        torch.testing.assert_close(own["1.running_mean"], mean)
 
 
 def test_a_buffer_that_is_assigned_follows_its_chain():
@@ -485,7 +445,7 @@ def last(values, value):
         (mlp, (X, Y), {"method": "nuts"}, "ensemble, hmc, langevin, laplace, map, swag"),
         (mlp, (X, Y), {"forward": "logits"}, "forward must be a function"),
         (mlp, (X, Y), {"samples": 10**9, "steps": 10**12}, "at most"),
-        (lambda: mlp(4, 10**5), (X, Y), {"samples": 10**6, "steps": 10**8}, "folder="),
+        (lambda: mlp(4, 10**4), (X, Y), {"samples": 10**6, "steps": 10**8}, "folder="),
     ],
 )
 def test_refusals_come_before_any_sampling(make, data, options, message, monkeypatch):

@@ -7,8 +7,8 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from helpers import X, Y, mlp, quick
 from scipy import stats
-from test_fit_inputs import X, Y, mlp, quick
 from torch import distributions, nn
 from torch.utils.data import DataLoader, TensorDataset
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from test_fit_inputs import X, Y, mlp, quick
+from helpers import X, Y, mlp, quick
 from test_pretend_devices import device, place_of  # noqa: F401
 from torch import nn
 

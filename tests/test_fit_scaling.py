@@ -3,8 +3,7 @@
 import pandas as pd
 import pytest
 import torch
-from test_fit_folders import stopped
-from test_fit_inputs import Custom, X, Y, accuracy, mlp, quick, two_inputs
+from helpers import Custom, X, Y, accuracy, mlp, quick, stopped, two_inputs
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -59,7 +58,7 @@ def test_a_run_that_took_that_column_for_a_code_goes_on_so(tmp_path, monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr("ngld_nb.target.preparation.code_columns", lambda _, x, numeric: ~numeric)
         whole = run(None)
-        stopped(run, tmp_path, 20, monkeypatch)
+        stopped(run, tmp_path, 20)
     assert run(tmp_path).equal(whole) and not run(None).equal(whole)
 
 
@@ -171,7 +170,7 @@ def test_a_run_that_began_with_y_scaled_goes_on_so(tmp_path, monkeypatch):
     with monkeypatch.context() as earlier:
         earlier.setattr("ngld_nb.target.preparation.carries_inputs", lambda *_: False)
         whole = run(None)
-        stopped(run, tmp_path, 20, monkeypatch)
+        stopped(run, tmp_path, 20)
     with pytest.raises(ValueError, match="other data"):
         run(tmp_path, y + 1)
     assert run(tmp_path).draws(x).equal(whole.draws(x))

@@ -4,8 +4,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from test_fit_inputs import Custom
-from test_structure import assert_resumes
+from helpers import Custom, assert_resumes
 from torch import nn
 
 from ngld_nb import fit
@@ -70,10 +69,10 @@ def test_a_layer_without_a_bias_still_gets_the_intercept_that_it_needs(standardi
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_run_that_began_by_scaling_a_formula_goes_on_so(tmp_path):
-    t, y, _ = observed(*CURVES["wave"])
+    t, y, _ = observed(lambda a, t: a * t, 3.0)
 
     def run(**options):
         options |= QUICK | {"standardise": False}
-        return fit(builder(CURVES["wave"][0]), (t, y), **options).draws(t)
+        return fit(lambda: nn.Linear(1, 1, bias=False), (t, y), **options).draws(t)
 
     assert_resumes(run, tmp_path, patch.object(preparation, "formula_of", return_value=None))

@@ -4,8 +4,7 @@ import copy
 
 import pytest
 import torch
-from test_fit_folders import stopped
-from test_fit_inputs import Custom
+from helpers import Custom, stopped
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
@@ -156,6 +155,6 @@ def test_a_folder_ends_as_it_began(joins, activation, tmp_path, monkeypatch):
         if not joins:  # as releases did that kept a loader's batches
             patch.setattr(planning, "has_loose_rows", lambda _: False)
         whole = run(None)
-        stopped(run, tmp_path, 120, monkeypatch)
+        stopped(run, tmp_path, 120)
     assert run(tmp_path).equal(whole)
     assert run(tmp_path).equal(whole)  # once it is finished, too

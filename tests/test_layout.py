@@ -59,6 +59,23 @@ def test_every_part_has_its_place():
     assert {name for name in modules if not name.startswith("_")} == set(ORDER)
 
 
+def parts_imported(node, package):
+    if isinstance(node, ast.ImportFrom):
+        module = resolve_name("." * node.level + (node.module or ""), package)
+        names = [f"{module}.{alias.name}" for alias in node.names]
+    else:
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+    parts = {name.split(".")[1] for name in names if name.startswith("ngld_nb.")}
+    return {"posterior" if part in ngld_nb.__all__ else part for part in parts}
+
+
+@pytest.mark.parametrize(
+    "line", ["import ngld_nb.posterior", "from ngld_nb import fit", "from ..posterior import fit"]
+)
+def test_every_form_of_import_is_seen(line):
+    assert parts_imported(ast.parse(line).body[0], "ngld_nb.target") == {"posterior"}
+
+
 @pytest.mark.parametrize("part", ORDER)
 def test_a_part_imports_only_earlier_parts(part):
     files = [*ROOT.glob(f"ngld_nb/{part}.py"), *ROOT.glob(f"ngld_nb/{part}/**/*.py")]
@@ -66,11 +83,7 @@ def test_a_part_imports_only_earlier_parts(part):
     for file in files:
         package = ".".join(file.relative_to(ROOT).parts[:-1])
         for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                module = resolve_name("." * node.level + (node.module or ""), package)
-                for alias in node.names:
-                    top, other, *_ = f"{module}.{alias.name}".split(".")
-                    assert top != "ngld_nb" or other not in ORDER[ORDER.index(part) + 1 :], file
+            assert not parts_imported(node, package) & set(ORDER[ORDER.index(part) + 1 :]), file
 
 
 def test_diverged_is_still_where_the_first_release_had_it():

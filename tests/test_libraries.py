@@ -221,7 +221,7 @@ def test_a_unet_predicts_every_pixel_of_an_image_alone_as_in_a_batch():
 
 def test_run_libraries(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    small = {"tiny": True, "steps": 200}
+    small = {"tiny": "true", "steps": 200}
     status, output = papermill("run_libraries", tmp_path, data="unused", out=".", **small)
     assert status == 0, output
     assert not (tmp_path / "unused").exists()

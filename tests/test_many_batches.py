@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from helpers import at_step, interrupted
 from torch import nn
 
 from ngld_nb import fit
@@ -178,19 +179,11 @@ def test_a_layer_that_the_output_ignores_keeps_to_its_prior():
 def test_a_stopped_run_goes_on_under_the_rule_that_it_began_with(
     began_with_it, step, tmp_path, monkeypatch
 ):
-    advance = Langevin.advance
-
-    def interrupted(method, state):
-        if state["step"] == step:
-            raise KeyboardInterrupt
-        return advance(method, state)
-
     with monkeypatch.context() as patch:
         if not began_with_it:
             usual_rule(patch)
         whole = run(steps=200).draws(HELD_OUT)
-        patch.setattr(Langevin, "advance", interrupted)
-        with pytest.raises(KeyboardInterrupt):
+        with interrupted(at_step(step)):
             run(steps=200, folder=tmp_path)
     assert torch.equal(run(steps=200, folder=tmp_path).draws(HELD_OUT), whole)
     assert torch.equal(run(steps=200).draws(HELD_OUT), whole) == began_with_it

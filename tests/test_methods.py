@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 from conftest import ROOT
-from test_fit_inputs import Custom, X, Y, accuracy, mlp, quick
+from helpers import Custom, X, Y, accuracy, mlp, quick
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 

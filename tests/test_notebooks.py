@@ -1,4 +1,4 @@
-"""Every notebook runs: components with nbdev, the rest with papermill."""
+"""Notebooks run: components with nbdev, and others with papermill or in their study's tests."""
 
 import json
 import multiprocessing

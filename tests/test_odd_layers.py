@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from test_fit_inputs import Custom
+from helpers import Custom
 from torch import nn
 from torch.nn.utils.parametrizations import orthogonal
 

@@ -2,6 +2,7 @@
 
 import pandas as pd
 import pytest
+from helpers import executed
 
 from ngld_nb.runs.store import Store
 from ngld_nb.studies.bnn import pathologies
@@ -16,7 +17,8 @@ def store(tmp_path, monkeypatch):
 
 
 def test_a_finished_run_is_read_and_another_seed_is_added(store, monkeypatch):
-    first, other = run_ksd(store), run_ksd(store, seed=1)
+    first = run_ksd(store)
+    other = executed("run_ksd", seed=1, out=store.root)["record"]
     assert first["metrics"] != other["metrics"]
     monkeypatch.delattr(pathologies, "_experiments")
     assert run_ksd(store, seed="0") == first

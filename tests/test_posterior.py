@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 import torch
 from conftest import ROOT
+from helpers import with_batch_norm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import norm
@@ -235,10 +236,6 @@ def test_format_1_still_opens():
     assert found.samples.tolist() == [[100 + 10 * 2], [100 + 10 * 8]]
     assert found.noise_std.tolist() == [[5.0], [2.5]]
     assert post.diagnose([14.0]).temperature == 1.5
-
-
-def with_batch_norm():
-    return nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Tanh(), nn.Linear(3, 3))
 
 
 def test_a_categorical_fit_of_format_1_predicts_what_it_did():

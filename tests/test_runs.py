@@ -187,7 +187,8 @@ def test_a_claimed_run_is_waited_for(tmp_path, capsys):
         assert second.result().folder.name == name
 
 
-def test_a_sweep_records_divergence_and_goes_on(tmp_path, capsys):
+def test_a_sweep_records_divergence_and_goes_on(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
     settings = tmp_path / "settings.ini"
     settings.write_text(
         "[mine.wild]\ndataset = digits\nmethod = sgd\nlr = 1e6\n"

@@ -3,8 +3,7 @@
 import pytest
 import torch
 from conftest import ROOT
-from test_fit_folders import stopped
-from test_fit_inputs import Custom
+from helpers import Custom, draw, stopped
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -17,10 +16,6 @@ from ngld_nb.target.likelihoods import likelihood_of
 from ngld_nb.target.stand_in import log_evidence, target_columns
 
 pytestmark = pytest.mark.filterwarnings("ignore:This posterior predicts no better")
-
-
-def draw(*shape, seed):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
 SPREAD = torch.where(torch.arange(100) < 4, 3.0, 0.5)
@@ -223,7 +218,7 @@ def test_a_resumed_run_keeps_the_prior_that_it_began_with(began_shaped, tmp_path
 
     monkeypatch.setattr(shaped_prior, "CLEAR", -torch.inf if began_shaped else torch.inf)
     whole = run(None)
-    stopped(run, tmp_path, 130, monkeypatch)
+    stopped(run, tmp_path, 130)
     monkeypatch.setattr(shaped_prior, "CLEAR", torch.inf if began_shaped else -torch.inf)
     resumed = run(tmp_path)
     assert resumed.run["shaped"] is began_shaped
@@ -254,7 +249,7 @@ def test_a_run_of_format_3_was_not_shaped(tmp_path):
 
 
 def test_a_shaped_run_never_resumes_without_its_shape(tmp_path, monkeypatch):
-    stopped(lambda folder: quick(folder=folder), tmp_path, 130, monkeypatch)
+    stopped(lambda folder: quick(folder=folder), tmp_path, 130)
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="began with a shaped"):
         patch.setattr(rewriting, "is_sole_reader", lambda *_: False)
         quick(folder=tmp_path)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from test_fit_inputs import quick
+from helpers import quick
 from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from test_structure import assert_resumes
+from helpers import assert_resumes
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -72,6 +72,6 @@ def test_an_estimators_ranks_stay_in_the_units_that_they_were_made_in():
     torch.testing.assert_close(scales(model.posterior_), own_scales(X))
 
 
-@pytest.mark.parametrize("began", [without_floor(), patch.dict({})], ids=["without", "with"])
+@pytest.mark.parametrize("began", [without_floor(), None], ids=["without", "with"])
 def test_a_resumed_run_keeps_the_scales_that_it_began_with(began, tmp_path):
     assert_resumes(lambda **options: quick(**options).draws(X), tmp_path, began)

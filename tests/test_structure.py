@@ -4,11 +4,10 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from test_fit_inputs import Custom
+from helpers import Custom, assert_resumes
 from torch import nn
 
 from ngld_nb import fit
-from ngld_nb.methods.langevin import Langevin
 from ngld_nb.target import preparation
 
 QUICK = {"steps": 600, "chains": 1, "samples": 20, "progress": False}
@@ -33,22 +32,6 @@ def test_an_exposure_keeps_its_scale_and_the_other_columns_get_theirs():
     new = torch.tensor([[100.0, 1.0], [100.0, 4.0], [110.0, 4.0]])
     expected = torch.tensor([1.0, 4.0, 4.5]).exp()
     torch.testing.assert_close(post.predict(new).mean.flatten(), expected, rtol=0.1, atol=0)
-
-
-def assert_resumes(run, folder, old_rule, stops=lambda method, state: state["step"] == 300):
-    """A `run` that is stopped under `old_rule` ends, without that, as it would have with it."""
-    advance = Langevin.advance
-
-    def interrupted(method, state):
-        if stops(method, state):
-            raise KeyboardInterrupt
-        return advance(method, state)
-
-    with old_rule:
-        whole = run()
-        with patch.object(Langevin, "advance", interrupted), pytest.raises(KeyboardInterrupt):
-            run(folder=folder)
-    assert torch.equal(run(folder=folder), whole)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

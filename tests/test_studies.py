@@ -2,6 +2,7 @@
 
 import pandas as pd
 import pytest
+from helpers import executed
 from conftest import ROOT
 
 from ngld_nb.files import read_record
@@ -32,10 +33,11 @@ def test_a_search_never_sees_the_test_set_and_resumes(tmp_path, monkeypatch):
     assert table.seed.tolist() == [100] * 3 + [101] * 2 and table.chosen.sum() == 2
     monkeypatch.setattr(tuning, "Training", None)
     assert tuning.tune("sgld", "digits", out=tmp_path).equals(table)
+    executed("run_tuning", search="sgld", dataset="digits", out=tmp_path)  # with nothing to train
 
 
 def test_step_costs_are_stored_and_tabulated(tmp_path):
-    costs.measure_costs(["DigitNet"], rounds=3, out=tmp_path)
+    executed("run_speed", part="samplers", models="DigitNet", rounds=1, out=tmp_path)
     record = read_record(tmp_path / "step_costs.json")
     ratios = sorted(row["ratio"] for row in record["results"]["digitnet"])
     assert costs.cost_table(record).ratio["digitnet"] == pytest.approx(ratios[1], abs=0.006)

@@ -248,6 +248,16 @@ def test_the_local_pool_fits_in_memory(grid, free_gib, workers, tmp_path, monkey
         run_preset("mine", settings=tmp_path / "mine.ini", device="cpu")
 
 
+def test_a_worker_that_has_grown_is_replaced_in_silence(monkeypatch, recwarn):
+    monkeypatch.setattr(executors, "cpu_count", lambda: 2)
+    grow = "import sys, time; sys.kept = b'x' * 4 * 10**8; time.sleep(1.1)"
+    with executors.place(None, 2) as (cores, _):
+        first = cores.submit(os.getpid).result()
+        cores.submit(exec, grow, {}).result()
+        assert cores.submit(os.getpid).result() != first
+    assert not recwarn
+
+
 def test_a_failure_is_reported_at_the_end_and_retried_next_time(settings, reference, out):
     def fussy(block, score=runner.score):
         if block.config.method == "la-kfac" and block.fits[0].number == 0:

@@ -10,6 +10,7 @@ import pytest
 import torch
 from conftest import ROOT
 from sklearn.model_selection import train_test_split
+from helpers import executed
 from test_chains_speed import needs_bench
 
 from ngld_nb.files import read_record
@@ -266,7 +267,8 @@ def test_nuts_samples_the_posterior_of_fit(columns):
 @needs_bench
 def test_a_short_timing_is_stored_and_labelled(tmp_path, monkeypatch):
     monkeypatch.setenv("NGLD_DATA", str(tmp_path))
-    speed.measure_tables(out=tmp_path, rounds=1, draws=10, steps=200)
+    monkeypatch.setattr(speed, "measure_tables", partial(speed.measure_tables, steps=200))
+    executed("run_speed", part="tables", rounds=1, draws=10, out=tmp_path)
     record = read_record(tmp_path / "table_speed.json")
     assert record["table"] == "a synthetic table"
     assert tables.goal_table(tables.counted([]), record).Measured.iloc[-1] == "not run"

@@ -22,15 +22,21 @@ def size_images(cell: Any, per_inch: int) -> None:
             output["metadata"] = {"image/png": {"width": width, "height": height}}
 
 
-def _is_progress(output: Any) -> bool:
-    text = "".join(output.get("text", ""))
-    return output.get("name") == "stderr" and (text.isspace() or bool(_BAR.search(text)))
+def drop_progress(cell: Any) -> None:
+    """Take out the bars line by line, since Jupyter joins one to the warning that follows it."""
+    for output in list(cell.get("outputs", [])):
+        if output.get("name") == "stderr":
+            lines = "".join(output["text"]).splitlines(keepends=True)
+            kept = [line for line in lines if line.strip() and not _BAR.search(line)]
+            if not kept:
+                cell["outputs"].remove(output)
+            elif kept != lines:
+                output["text"] = "".join(kept)
 
 
 def tidy(notebook: Any) -> None:
     """Drop what differs between runs and machines, progress bars too, and size the figures."""
     clean_nb(notebook, allowed_cell_metadata_keys=["tags"])  # papermill finds parameters by a tag
     for cell in notebook["cells"]:
-        if "outputs" in cell:
-            cell["outputs"] = [output for output in cell["outputs"] if not _is_progress(output)]
+        drop_progress(cell)
         size_images(cell, per_inch=100)

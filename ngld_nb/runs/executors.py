@@ -9,6 +9,7 @@ __all__ = ['Place', 'CALLS_EACH', 'GONE', 'Here', 'Cores', 'local_width', 'place
 import os
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
 from contextlib import contextmanager
@@ -117,5 +118,6 @@ def place(scheduler: str | None, at_most: int, gib_each: float = 1) -> Iterator[
             yield cluster
     else:
         cores = local_width(at_most, gib_each)
-        with Cores() if cores > 1 else Here() as executor:
+        with warnings.catch_warnings(), Cores() if cores > 1 else Here() as executor:
+            warnings.filterwarnings("ignore", "A worker stopped while some jobs", UserWarning)
             yield executor, lambda: cores

@@ -148,7 +148,11 @@ def check_parameters(namespace: dict[str, Any], *known: str | Collection[str]) -
     """Refuse a name set among a notebook's parameters, unless one of the lists `known` has it."""
     lists = (listed(names) if isinstance(names, str) else sorted(names) for names in known)
     parameters = [name for names in lists for name in names if name not in ("In", "Out")]
-    for name in _unchecked_names(namespace.get("_ih", []), parameters):
-        if name not in parameters and name in namespace:
-            right = choice("parameter", name, parameters)
-            namespace[right] = namespace.pop(name)
+    names = _unchecked_names(namespace.get("_ih", []), parameters)
+    strays = [name for name in names if name not in parameters and name in namespace]
+    meant = {name: choice("parameter", name, parameters) for name in strays}
+    latest = {meant.get(name, name): name for name in names}
+    for name, right in meant.items():
+        value = namespace.pop(name)
+        if latest[right] == name:
+            namespace[right] = value
