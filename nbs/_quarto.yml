@@ -141,6 +141,7 @@ website:
       - section: Guides
         contents:
           - guides/choosing.ipynb
+          - guides/using.ipynb
           - guides/questions.ipynb
           - guides/scale.ipynb
           - guides/results.ipynb
@@ -260,6 +261,9 @@ website:
               - posterior/tangent.ipynb
               - posterior/predictor.ipynb
               - posterior/outputs.ipynb
+              - posterior/together.ipynb
+              - posterior/gradients.ipynb
+              - posterior/thinning.ipynb
               - posterior/sizes.ipynb
               - posterior/evidence.ipynb
               - posterior/tally.ipynb

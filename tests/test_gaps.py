@@ -240,3 +240,11 @@ def changed(place, value, y=Y):
 def test_what_cannot_be_left_out_is_refused(y, likelihood, words):
     with pytest.raises(ValueError, match=words):
         fit(line(), (X, y), likelihood=likelihood, **SHORT)
+
+
+@pytest.mark.parametrize("known", [1, 3, 4])
+def test_a_target_with_too_few_values_for_its_noise_is_named(known, recwarn):
+    x, y = torch.randn(20, 1), torch.randn(20, 3)
+    y[known:, 2] = torch.nan
+    fit(lambda: nn.Linear(1, 3), (x, y), likelihood="gaussian", steps=100, chains=1, progress=False)
+    assert any("y[:, 2] has fewer than 4" in str(each.message) for each in recwarn) == (known < 4)

@@ -1,9 +1,11 @@
 """The tuning and the step costs, and the results that are committed of them."""
 
+from statistics import median
+
 import pandas as pd
 import pytest
-from helpers import executed
 from conftest import ROOT
+from helpers import executed
 
 from ngld_nb.files import read_record
 from ngld_nb.studies.eksgld import costs, tuning
@@ -39,7 +41,7 @@ def test_a_search_never_sees_the_test_set_and_resumes(tmp_path, monkeypatch):
 def test_step_costs_are_stored_and_tabulated(tmp_path):
     executed("run_speed", part="samplers", models="DigitNet", rounds=1, out=tmp_path)
     record = read_record(tmp_path / "step_costs.json")
-    ratios = sorted(row["ratio"] for row in record["results"]["digitnet"])
-    assert costs.cost_table(record).ratio["digitnet"] == pytest.approx(ratios[1], abs=0.006)
+    ratio = median(row["ratio"] for row in record["results"]["digitnet"])
+    assert costs.cost_table(record).ratio["digitnet"] == pytest.approx(ratio, abs=0.006)
     committed = costs.cost_table(read_record(ROOT / "papers/eksgld/step_costs.json"))
     assert set(committed.index) == {"lenet4", "lenet5", "resnet18", "resnet18w16"}

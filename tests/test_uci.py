@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 import torch
 from conftest import ROOT
-from sklearn.model_selection import train_test_split
 from helpers import executed
+from sklearn.model_selection import train_test_split
 from test_chains_speed import needs_bench
 
 from ngld_nb.files import read_record

@@ -27,15 +27,15 @@ def entropy(probs: Tensor) -> Tensor:
     return nats
 
 
-def mixed(members: Iterable[Tensor], sharpness: float = 1.0) -> tuple[Tensor, Tensor, Tensor]:
-    """The mixture's probabilities, entropy and mutual information, from each sample's logits."""
+def mixed(stacks: Iterable[Tensor], sharpness: float = 1.0) -> tuple[Tensor, Tensor, Tensor]:
+    """Probabilities, entropy and mutual information, from the logits of some samples at a time."""
     total = total_entropy = torch.zeros(())
     samples = 0
-    for logits in members:
+    for logits in stacks:
         probs = logits.double().softmax(-1)
-        total = total + probs
-        total_entropy = total_entropy + entropy(probs)
-        samples += 1
+        total = total + probs.sum(0)
+        total_entropy = total_entropy + entropy(probs).sum(0)
+        samples += len(probs)
     probs, dtype = total / samples, logits.dtype
     uncertainty = entropy(probs)
     information = (uncertainty - total_entropy / samples).clamp(min=0)
@@ -120,7 +120,7 @@ class ClassPrediction:
     def report(self, y: Any) -> dict[str, float]:
         """Scores against the labels `y`, and the ECE that perfect calibration would score."""
         probs, labels = self._paired(y)
-        return class_scores(probs.flatten(0, -2), labels.flatten())
+        return class_scores(probs.detach().flatten(0, -2), labels.flatten())
 
     def _paired(self, y: Any) -> tuple[Tensor, Tensor]:
         probs = self.probs.movedim(self.axis, -1)

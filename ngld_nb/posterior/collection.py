@@ -31,13 +31,14 @@ from ngld_nb.posterior.collecting import (
 from .conformal import Conformal, scores_of, threshold_of
 from .diagnosis import Diagnosis
 from .evidence import verdict_on
-from .identity import behaviour
+from .gradients import warn_of_lost_gradients
 from .opening import opened, unpacked
 from .outputs import Prediction, by_chain
 from .predictor import Predictor
 from .samples import PathLike, Samples
 from .storage import Header, Run
 from .tally import targets_in
+from .thinning import thinned_samples
 from ..target.batches import reader_for
 from ..target.likelihoods import OwnLikelihood, likelihood_of
 from ..target.network import Forward, unwrapped
@@ -132,16 +133,37 @@ class Posterior(Predictor):
 
         return sampler.register_step_post_hook(after_step)
 
-    def predict(self, x: Any, batch_size: int = 1024) -> Prediction:
-        """What the samples predict at `x`: inputs, a Dataset, a DataLoader or a `Batch`."""
-        return self._predict(x, batch_size, self.sharpness)
+    def predict(
+        self, x: Any, batch_size: int = 1024, *, differentiable: bool = False
+    ) -> Prediction:
+        """What the samples predict at `x`: inputs, a Dataset, a DataLoader or a `Batch`.
 
-    def draws(self, x: Any, batch_size: int = 1024) -> Tensor:
-        """The model's outputs at `x`, in the units of y: `(chains, draws, rows, ...)`.
-
-        Longer chains are cut to their last samples, as many as the shortest has.
+        With `differentiable`, `x` must be tensors, and the prediction has gradients at them.
         """
-        return by_chain(self._all_outputs(x, batch_size), self._samples)
+        if not differentiable:
+            warn_of_lost_gradients(x)
+        return self._predict(x, batch_size, self.sharpness, bool(differentiable))
+
+    def draws(self, x: Any, batch_size: int = 1024, *, differentiable: bool = False) -> Tensor:
+        """The model's outputs at `x`, with any scaling of y undone: `(chains, draws, rows, ...)`.
+
+        For classes they are logits, and for counts log-rates. Longer chains are cut to their last
+        samples, as many as the shortest has. `differentiable` is as for `predict`.
+        """
+        if not differentiable:
+            warn_of_lost_gradients(x)
+        return by_chain(self._all_outputs(x, batch_size, bool(differentiable)), self._samples)
+
+    def thinned(self, keep: int, *, seed: int | None = None) -> Self:
+        """A posterior of at most `keep` of these samples, in memory, for the same `.model`.
+
+        They are spread evenly over the chains. With a `seed` they are drawn at random.
+        """
+        seed = None if seed is None else whole("seed", seed, least=0)
+        few = copy.copy(self)
+        few._samples = thinned_samples(self._nonempty(), whole("keep", keep), seed)
+        self._note_behaviour(few._samples)
+        return few
 
     def calibrate(self, x: Any, y: Any = None, batch_size: int = 1024) -> float:
         """Choose a classifier's `sharpness` on held-out rows, and return it.
@@ -192,10 +214,9 @@ class Posterior(Predictor):
 
     def save(self, path: PathLike) -> None:
         """Write all samples to one file, which replaces `path` only once it is complete."""
-        samples, header = self._nonempty(), self._samples.header
-        if header.behaviour and self._source is self.model:  # an option may have changed since
-            network, first = self._network(), samples.frozen | samples[0]["tensors"]
-            header.behaviour = behaviour(network, first, [header.behaviour["form"]])
+        samples = self._nonempty()
+        if self._source is self.model:  # an option may have changed since
+            self._note_behaviour(samples)
         samples.save(Path(path).expanduser())
 
     @classmethod

@@ -23,6 +23,7 @@ from .predictions import GaussianPrediction, NumberPrediction
 from .samples import Samples
 from .sizes import resized_noise, resized_row, resized_scale
 from .tangent import output_of
+from .together import all_at_once
 from ..target.batches import Inputs
 from ..target.heads import Shortcut, shortcut
 from ..target.layout import network_for_images
@@ -33,14 +34,15 @@ from ..target.network import Network, with_rows
 
 # %% ../../nbs/posterior/outputs.ipynb #5c8f3dad
 def quickest(
-    samples: Samples, network: Network, batch: Inputs, inputs: Inputs
+    samples: Samples, network: Network, batch: Inputs, inputs: Inputs, differentiable: bool
 ) -> tuple[Network, Shortcut | None]:
     """How to run `samples` on the like of `batch`, of which `inputs` are a few rows."""
     if len(samples) <= 4:  # it is not worth finding out
         return network, None
     quick = network_for_images(network, inputs)
     short = shortcut(quick, samples.header.varying, inputs, cut=True) if samples.frozen else None
-    if short is None and len(samples) >= 20 and can_fuse(network, batch):
+    may_fuse = short is None and len(samples) >= 20 and not differentiable
+    if may_fuse and can_fuse(network, batch):
         return fused(network), None
     return quick, short
 
@@ -53,19 +55,21 @@ def outputs_of(
     inputs: Inputs,
     rows: int | None,
 ) -> Iterator[Tensor]:
-    """Each sample's output for one batch. The frozen tensors must be in place."""
+    """For one batch, as stacks `(samples, rows, ...)`. The frozen tensors must be in place."""
     if short is not None:
         network, inputs = short.network, short.features(inputs)
     units, scales = samples.header.units, None
-    for sample in samples:
-        output = with_rows(output_of(network, sample, inputs), rows).cpu()
+    every = all_at_once(samples, network, inputs, rows)
+    in_turn = (with_rows(output_of(network, each, inputs), rows)[None] for each in samples)
+    for stack in in_turn if every is None else [every]:
+        output = stack.flatten(0, 1).cpu()
         if not is_sound(likelihood, output):
             raise ValueError("The model's output is NaN or infinite. Has the chain diverged?")
         if units.y_mean is not None and units.y_std is not None:
             row, shape = units.y_shape, likelihood.centre(output).shape[1:]
             scales = scales or [resized_scale(s, row, shape) for s in (units.y_mean, units.y_std)]
             output = likelihood.in_units(output.to(units.y_std), *scales)
-        yield output
+        yield torch.unflatten(output, 0, stack.shape[:2])
 
 # %% ../../nbs/posterior/outputs.ipynb #37754880
 def padded(parts: Sequence[Tensor], fill: float) -> list[Tensor]:
@@ -128,9 +132,13 @@ def classes_from(
     samples: Samples,
     sharpness: float,
 ) -> ClassPrediction:
-    """From the outputs of every batch. `first` is one of them."""
-    members: Any = ((logits_of(likelihood, f) for f in outputs) for outputs in batches)
-    parts = [mixed(logits, sharpness) for logits in members]
+    """From the stacks of every batch. `first` is one sample's output."""
+
+    def logits(stack: Tensor) -> Tensor:
+        flat: Any = logits_of(likelihood, stack.flatten(0, 1))
+        return torch.unflatten(flat, 0, stack.shape[:2])
+
+    parts = [mixed(map(logits, stacks), sharpness) for stacks in batches]
     fields: list[Sequence[Tensor]] = list(zip(*parts, strict=True))
     categorical = isinstance(plain_law(likelihood, first), Categorical)
     classes, *others = {probs.shape[-1] for probs, _, _ in parts}

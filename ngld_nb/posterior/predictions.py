@@ -152,10 +152,16 @@ class NumberPrediction:
         tail = (1 - real("level", level, below=1)) / 2
         ends = [
             quantiles(self._likelihood, self._law(part), len(part), (tail, 1 - tail))
-            for part in self._parts(self._outputs)
+            for part in self._parts(self._outputs.detach())
         ]
         low, high = torch.cat(ends, 1).to(self._outputs).reshape(2, *self._shape)
         return low, high
+
+    def simulate(self) -> Tensor:
+        """New observations of all rows, one set from each sample: `(samples, rows, ...)`."""
+        parts = self._parts(self._outputs)
+        drawn = [torch.unflatten(drawn_from(self._law(part)), 0, part.shape[:2]) for part in parts]
+        return torch.cat(drawn, 1).to(self._outputs).reshape(-1, *self._shape)
 
     def log_prob(self, y: Any) -> Tensor:
         """The log-density of each row of `y`: `(rows,)`."""
@@ -167,11 +173,12 @@ class NumberPrediction:
         """RMSE and NLL against `y`, and the coverage and mean width of the 95% intervals."""
         y = self._targets(y)
         low, high = self.interval(0.95)
-        warn_of_wild_means(self.mean, low, high)
+        mean = self.mean.detach()
+        warn_of_wild_means(mean, low, high)
         known = y.isfinite()
         return {
-            "rmse": float((self.mean - y)[known].square().mean().sqrt()),
-            "nll": float(-self.log_prob(y).mean()),
+            "rmse": float((mean - y)[known].square().mean().sqrt()),
+            "nll": float(-self.log_prob(y).detach().mean()),
             "coverage": float(((low <= y) & (y <= high))[known].double().mean()),
             "width": float((high - low)[known].mean()),
         }

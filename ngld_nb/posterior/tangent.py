@@ -24,8 +24,8 @@ def exact_tangent(f: Function, centre: Tensors, move: Tensors) -> Tensor:
     """f(centre) + J move."""
     with torch.inference_mode(False), warnings.catch_warnings(action="ignore"):  # of torch.jit
         value, slope, *_ = torch.func.jvp(f, (centre,), (move,))
-    tangent: Tensor = (value + slope).detach()
-    return tangent
+    tangent: Tensor = value + slope
+    return tangent if torch.is_grad_enabled() else tangent.detach()
 
 
 def rough_tangent(f: Function, centre: Tensors, move: Tensors, dtype: torch.dtype) -> Tensor:

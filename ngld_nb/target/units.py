@@ -16,7 +16,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
 from .batches import Batch, Inputs, is_graph, mapped
-from .gaps import Spread
+from .gaps import Spread, warn_of_scarce_targets
 from .heads import last_layer
 from .network import Network
 from .probes import as_floats, needed_floats
@@ -122,6 +122,7 @@ class Moments:
                 f"y[:, {str(empty)[1:-1]}] is missing in every row, so nothing can be learnt of "
                 "it. Drop that target, and its output."
             )
+        warn_of_scarce_targets(spread.known.expand(shape)[0])
         std = spread.variance.sqrt()
         rounding = spread.known * torch.finfo(std.dtype).eps * spread.mean.abs()
         std = std.where(std > rounding, 1.0)
