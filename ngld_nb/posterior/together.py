@@ -40,7 +40,7 @@ def is_small(samples: Samples, network: Network, inputs: Inputs) -> bool:
     """Whether the passes of all `samples` are worth making as one."""
     most = min(MOST_FOR_ONE, MOST_FOR_ALL // len(samples))
     first = samples[0]
-    weights = sum(tensor.numel() for tensor in first["tensors"].values())
+    weights: int = sum(tensor.numel() for tensor in first["tensors"].values())
     if weights + sum(part.numel() for part in tensors_in(inputs).values()) > most:
         return False
     with torch.no_grad(), network.using(first["tensors"]), Counting() as pass_:
