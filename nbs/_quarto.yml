@@ -212,6 +212,7 @@ website:
               - target/sparse_columns.ipynb
               - target/holdout.ipynb
               - target/shortcuts.ipynb
+              - target/traces.ipynb
               - target/joining.ipynb
               - target/layout.ipynb
           - section: Methods
@@ -260,6 +261,7 @@ website:
               - posterior/identity.ipynb
               - posterior/tangent.ipynb
               - posterior/predictor.ipynb
+              - posterior/turns.ipynb
               - posterior/outputs.ipynb
               - posterior/together.ipynb
               - posterior/gradients.ipynb

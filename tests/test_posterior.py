@@ -72,7 +72,7 @@ def test_any_container():
         X.double().numpy(),
         X.tolist(),
         pd.DataFrame(X),
-        X.clone().requires_grad_(),
+        1 * X.clone().requires_grad_(),
         TensorDataset(X, Y),
         *loaders,
     ]:

@@ -11,6 +11,7 @@ import pytest
 import torch
 from helpers import Custom, X, Y, draw, mlp, quick, two_inputs
 from torch import nn
+from torch.distributions import ExpTransform, Normal, TransformedDistribution
 from torch.utils.data import TensorDataset
 
 from ngld_nb import Batch, Posterior
@@ -73,7 +74,7 @@ def collected(model, count, **options):
 
 def test_threads_get_the_serial_answers_and_leave_the_samples_whole():
     model = normed()
-    posts = [collected(model, 6), collected(model, 6)]  # they share the model
+    posts = [collected(nn.Sequential(model, nn.Linear(2, 2).double()), 6) for _ in range(2)]
     expected = [post.draws(RAW[:2]) for post in posts]
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
@@ -84,7 +85,7 @@ def test_threads_get_the_serial_answers_and_leave_the_samples_whole():
         sys.setswitchinterval(interval)
     found += [post.draws(RAW[:2]) for post in posts]
     assert all(draws.equal(expected[i % 2]) for i, draws in enumerate(found))
-    assert model.training and torch.backends.mha.get_fastpath_enabled()
+    assert model.training and all(weight.requires_grad for weight in model.parameters())
 
 
 # All samples in one pass
@@ -122,14 +123,36 @@ def test_a_hook_sees_every_samples_own_tensors():
     assert torch.stack(seen[-20:]).equal(expected)
 
 
-def test_a_model_that_keeps_an_activation_can_still_be_copied(passes):
-    def keeping(model, x):
-        model.last = model.net(x)
-        return model.last
+def running_maximum(model, x):
+    output = model.net(x)
+    model.top = model.top.maximum(output.detach().max())
+    return output
 
-    post = collected(Custom(keeping, net=mlp()), 20)
+
+def appending(model, x):
+    model.seen.append(model.net(x).detach())
+    return model.net(x)
+
+
+def recurrent(model, x):
+    return model.net(model.gru(x[:, None])[0][:, 0])
+
+
+@pytest.mark.parametrize("forward", [running_maximum, appending, recurrent])
+def test_a_model_that_keeps_tensors_can_still_be_run_and_copied(forward):
+    post = collected(Custom(forward, net=mlp(), gru=nn.GRU(4, 4), top=torch.zeros(()), seen=[]), 20)
     expected = post.draws(X[:1])
-    assert passes == [True] and copy.deepcopy(post).draws(X[:1]).equal(expected)
+    assert copy.deepcopy(post).draws(X[:1]).equal(expected) and post.model(X).isfinite().all()
+
+
+def test_predicting_does_not_make_other_warnings_repeat(passes):
+    post = collected(mlp(), 20)
+    post.predict(X[:1])
+    with warnings.catch_warnings(record=True, action="default") as shown:
+        for _ in range(3):
+            warnings.warn("mine", stacklevel=1)
+            post.predict(X[:1])
+    assert len(shown) == 1 and all(passes)
 
 
 def test_few_weights_with_large_activations_take_turns(passes):
@@ -159,6 +182,26 @@ def test_gradients_are_the_slopes_in_the_units_of_the_data(case, together, monke
     assert (gradient * way).sum().item() == pytest.approx(float(ahead - behind) / 2e-4, rel=1e-4)
     assert prediction.report(CASES[case][1][:2])["nll"] > 0
     assert all(weight.grad is None for weight in post.model.parameters())
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, -1e9])
+def test_a_class_that_is_ruled_out_spoils_no_gradient(mask):
+    def masked(model, x):
+        return model.net(x).masked_fill(torch.tensor([True, False, False]), mask)
+
+    post, x = collected(Custom(masked, net=mlp(4, 3).double()), 4), X[:1].double().requires_grad_()
+    post.sharpness = 0.01
+    assert post.predict(x.detach()).probs[0, 0] < 1e-300
+    assert torch.autograd.gradcheck(lambda x: described(post.predict(x, differentiable=True)), x)
+
+
+def test_a_mean_that_is_found_from_draws_has_its_gradient():
+    def log_normal(output):
+        return TransformedDistribution(Normal(output, 0.3), ExpTransform())
+
+    post = collected(nn.Linear(4, 1).double(), 4, likelihood=log_normal)
+    x = X[:1].double().requires_grad_()
+    assert torch.autograd.gradcheck(lambda x: post.predict(x, differentiable=True).mean, x)
 
 
 @pytest.mark.parametrize("case", ["classes", "head", "laplace"])
@@ -201,7 +244,7 @@ def test_a_lost_gradient_is_warned_of_only_if_it_was_asked_for():
 # Fewer samples
 
 
-@pytest.mark.parametrize("case", ["numbers", "head", "BatchNorm"])
+@pytest.mark.parametrize("case", ["numbers", "head", "BatchNorm", "laplace"])
 def test_a_thinned_posterior_has_every_fifth_sample_and_is_stored_whole(case, tmp_path):
     post = fitted(case)
     few = post.thinned(4)

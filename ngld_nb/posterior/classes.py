@@ -23,6 +23,8 @@ from ..target.likelihoods import IGNORED, same_entries
 # %% ../../nbs/posterior/classes.ipynb #1a5725aa
 def entropy(probs: Tensor) -> Tensor:
     """In nats, over the last axis."""
+    if probs.requires_grad:
+        probs = probs.where(probs != 0, 1.0)  # which adds as little, and has a finite slope
     nats: Tensor = torch.special.entr(probs).sum(-1)
     return nats
 
@@ -40,7 +42,8 @@ def mixed(stacks: Iterable[Tensor], sharpness: float = 1.0) -> tuple[Tensor, Ten
     uncertainty = entropy(probs)
     information = (uncertainty - total_entropy / samples).clamp(min=0)
     if sharpness != 1:
-        probs = (sharpness * probs.log()).softmax(-1)
+        logs = probs.where(probs != 0, 1.0).log().masked_fill(probs == 0, -torch.inf)
+        probs = (sharpness * logs).softmax(-1)
     floor = torch.finfo(dtype).tiny  # a probability that rounds to 0 would make the NLL infinite
     return probs.clamp(min=floor).to(dtype), uncertainty.to(dtype), information.to(dtype)
 

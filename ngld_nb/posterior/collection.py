@@ -157,7 +157,7 @@ class Posterior(Predictor):
     def thinned(self, keep: int, *, seed: int | None = None) -> Self:
         """A posterior of at most `keep` of these samples, in memory, for the same `.model`.
 
-        They are spread evenly over the chains. With a `seed` they are drawn at random.
+        They are spread evenly over the chains. With a `seed`, the first is chosen at random.
         """
         seed = None if seed is None else whole("seed", seed, least=0)
         few = copy.copy(self)

@@ -62,18 +62,25 @@ def quick_root(cdf: Callable[[Tensor], Tensor], p: float, centre: Tensor, width:
 DRAWS = 20_000
 
 
-def draws_of(law: Distribution, samples: int) -> Tensor:
+def draws_of(law: Distribution, samples: int, differentiable: bool = False) -> Tensor:
     """From `law`, which holds the rows of all `samples`: `(draws, samples, rows, ...)`."""
+    if differentiable and not law.has_rsample:
+        raise ValueError(
+            f"For gradients, the likelihood's {type(law).__name__} needs a mean and a variance, "
+            "or rsample. Differentiate log_prob or draws instead."
+        )
+    count = -(-DRAWS // samples)
     with seeded(0):
-        return torch.unflatten(drawn_from(law, -(-DRAWS // samples)), 1, (samples, -1))
+        drawn = law.rsample([count]) if differentiable else drawn_from(law, count)
+    return torch.unflatten(drawn, 1, (samples, -1))
 
 
-def moments(law: Distribution, samples: int) -> Tensor:
+def moments(law: Distribution, samples: int, differentiable: bool = False) -> Tensor:
     """Each sample's mean and variance: `(2, samples, rows, ...)`."""
     try:
         return torch.unflatten(torch.stack([law.mean, law.variance]), 1, (samples, -1))
     except NotImplementedError:
-        draws = draws_of(law, samples)
+        draws = draws_of(law, samples, differentiable)
         return torch.stack([draws.mean(0), draws.var(0, correction=0)])
 
 
@@ -185,7 +192,8 @@ class NumberPrediction:
 
     @cached_property
     def _moments(self) -> Tensor:
-        parts = [moments(self._law(part), len(part)) for part in self._parts(self._outputs)]
+        outputs = self._parts(self._outputs)
+        parts = [moments(self._law(part), len(part), part.requires_grad) for part in outputs]
         return torch.cat(parts, 2).to(self._outputs).reshape(2, -1, *self._shape)
 
     def _parts(self, values: Tensor) -> Sequence[Tensor]:

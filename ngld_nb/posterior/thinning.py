@@ -16,9 +16,8 @@ from .samples import Samples
 # %% ../../nbs/posterior/thinning.ipynb #8d1aa86e
 def places(count: int, keep: int, seed: int | None) -> Sequence[int]:
     """`keep` of `count` places, in order."""
-    if seed is None:
-        return [part * count // keep - 1 for part in range(1, keep + 1)]
-    return sorted(np.random.default_rng(seed).choice(count, keep, replace=False).tolist())
+    shift = count - 1 if seed is None else int(np.random.default_rng(seed).integers(count))
+    return [(part * count + shift) // keep for part in range(keep)]
 
 
 def thinned_samples(samples: Samples, keep: int, seed: int | None) -> Samples:
@@ -29,7 +28,7 @@ def thinned_samples(samples: Samples, keep: int, seed: int | None) -> Samples:
     few.frozen = samples.frozen
     few.count = len(chosen)
     by_place = dict(zip(few.order(), chosen, strict=True))  # so that they are read in this order
-    few.held = [deepcopy(samples[by_place[place]]) for place in range(few.count)]
+    few.held = deepcopy([samples[by_place[place]] for place in range(few.count)])
     if few.header.run:
         few.header.run["kept"] = few.count
     return few

@@ -147,16 +147,16 @@ def uncompiled() -> AbstractContextManager[Any]:
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode, without gradients."""
     modes = {module: module.training for module in model.modules()}
-    fast = torch.backends.mha.get_fastpath_enabled()
-    try:
+    with ExitStack() as restore:
+        for module, mode in modes.items():
+            restore.callback(setattr, module, "training", mode)
+        if any(isinstance(module, nn.MultiheadAttention) for module in modes):
+            mha = torch.backends.mha
+            restore.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
         model.eval()
-        torch.backends.mha.set_fastpath_enabled(False)
         with torch.no_grad(), uncompiled():
             yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast)
-        for module, mode in modes.items():
-            module.training = mode
 
 
 @contextmanager

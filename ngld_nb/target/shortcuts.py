@@ -19,6 +19,7 @@ from .heads import Shortcut, layers_called
 from .network import Network
 from .priors import VARIANCES, Weights
 from .probes import FAILURES, agree
+from .traces import traces_of
 
 # %% ../../nbs/target/shortcuts.ipynb #165f0e2e
 def on_features(
@@ -57,6 +58,8 @@ def can_run_together(target: Target, weights: Weights) -> bool:
     """Whether `vmap` takes the model without complaint, and changes nothing."""
     batch = target.data.examples[0]
     if target.learners or len(weights[VARIANCES]) == 1:
+        return False
+    if traces_of(target.network, batch.inputs).alive:
         return False
     apart = target.gradient(weights, batch)
     try:
