@@ -74,7 +74,9 @@ def all_at_once(
     def run(sample: Any) -> Tensor:
         return with_rows(output_of(network, sample, inputs), rows)
 
-    listening = nullcontext([]) if known else warnings.catch_warnings(record=True, action="always")
+    listening: Any = (
+        nullcontext([]) if known else warnings.catch_warnings(record=True, action="always")
+    )
     with listening as heard:
         outputs = vmapped(list(samples), run)
     TAKES_VMAP[network.model] = outputs is not None and not heard
