@@ -266,6 +266,7 @@ website:
               - posterior/together.ipynb
               - posterior/gradients.ipynb
               - posterior/thinning.ipynb
+              - posterior/weights.ipynb
               - posterior/sizes.ipynb
               - posterior/evidence.ipynb
               - posterior/tally.ipynb

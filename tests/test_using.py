@@ -288,6 +288,24 @@ def test_keep_must_be_a_count(keep):
         fitted("classes").thinned(keep)
 
 
+# The weights themselves
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("method", ["langevin", "laplace"])
+def test_a_lines_weights_in_the_datas_units_are_its_slopes(method):
+    options = {"likelihood": "gaussian", "method": method, "standardise": False, "prior": 100}
+    post = quick(lambda: nn.Linear(4, 1), (X, NUMBERS.float()), **options)
+    slopes = post.draws(torch.eye(4)) - post.draws(torch.zeros(1, 4))
+    torch.testing.assert_close(post.weights("weight"), slopes.mT, atol=1e-4, rtol=0)
+
+
+def test_rescaled_weights_are_warned_of_and_frozen_ones_repeat():
+    with pytest.warns(UserWarning, match="not in its units"):
+        frozen = fitted("head").weights("0.weight")
+    assert frozen.shape == (2, 10, 8, 4) and (frozen == fitted("head").model[0].weight).all()
+
+
 # New observations
 
 

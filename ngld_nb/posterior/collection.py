@@ -39,6 +39,7 @@ from .samples import PathLike, Samples
 from .storage import Header, Run
 from .tally import targets_in
 from .thinning import thinned_samples
+from .weights import values_of
 from ..target.batches import reader_for
 from ..target.likelihoods import OwnLikelihood, likelihood_of
 from ..target.network import Forward, unwrapped
@@ -153,6 +154,13 @@ class Posterior(Predictor):
         if not differentiable:
             warn_of_lost_gradients(x)
         return by_chain(self._all_outputs(x, batch_size, bool(differentiable)), self._samples)
+
+    def weights(self, name: str) -> Tensor:
+        """The samples of the model's parameter `name`: `(chains, draws, ...)`, cut as by `draws`.
+
+        They are in the data's own units only if `fit` rescaled nothing, and otherwise it warns.
+        """
+        return values_of(self._nonempty(), name)
 
     def thinned(self, keep: int, *, seed: int | None = None) -> Self:
         """A posterior of at most `keep` of these samples, in memory, for the same `.model`.
