@@ -50,7 +50,7 @@ def control_variates_fail(e: Evidence) -> Finding:
 
 # %% ../../../nbs/studies/bnn/coverage_claims.ipynb #e183b5c1
 def _above(e: Evidence, mcp: Estimate, threshold: float) -> Truth:
-    cut = e.view.cells.cuts[e.view.cells.method.isin(SGMCMC)].any()
+    cut = e.view.cells.cuts[e.view.cells.method.isin(SGMCMC)].str.contains("samples=").any()
     holds = mcp.above(threshold)
     if cut and holds != mcp.above(threshold - 0.01):
         return None
