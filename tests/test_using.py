@@ -10,6 +10,7 @@ from functools import cache
 import pytest
 import torch
 from helpers import Custom, X, Y, draw, mlp, quick, two_inputs
+from scipy.stats import linregress
 from torch import nn
 from torch.distributions import ExpTransform, Normal, TransformedDistribution
 from torch.utils.data import TensorDataset
@@ -291,13 +292,37 @@ def test_keep_must_be_a_count(keep):
 # The weights themselves
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:fit rescaled", "ignore:The chains have")
 @pytest.mark.parametrize("method", ["langevin", "laplace"])
 def test_a_lines_weights_in_the_datas_units_are_its_slopes(method):
     options = {"likelihood": "gaussian", "method": method, "standardise": False, "prior": 100}
     post = quick(lambda: nn.Linear(4, 1), (X, NUMBERS.float()), **options)
     slopes = post.draws(torch.eye(4)) - post.draws(torch.zeros(1, 4))
     torch.testing.assert_close(post.weights("weight"), slopes.mT, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("noise", [0.01, 0.3])
+def test_error_bars_are_those_of_least_squares_or_else_warned_of(noise, recwarn):
+    x = torch.linspace(-5, 5, 20)
+    y = 2 * x + 1 + noise * torch.randn(20)
+    options = {"standardise": False, "prior": 10, "steps": 2000, "chains": 4, "samples": 100}
+    post = quick(lambda: nn.Linear(1, 1), (x, y), likelihood="gaussian", **options)
+    ratio = post.weights("weight").std().item() / linregress(x, y).stderr
+    said = " ".join(str(each.message) for each in recwarn)
+    assert ("so little noise" in said, ratio > 2) == (noise == 0.01,) * 2
+    assert noise == 0.01 or (not said and 0.8 < ratio < 1.3)
+
+
+def test_a_line_on_the_years_has_not_converged_and_says_so():
+    def line():
+        a, b = map(nn.Parameter, 0.1 * torch.randn(2))
+        return Custom(lambda model, x: model.a * x + model.b, a=a, b=b)
+
+    years = torch.arange(1990.0, 2020.0)[:, None]
+    options = {"standardise": False, "prior": 1e4, "samples": 100, "steps": 600}
+    post = quick(line, (years, years / 2 + torch.randn(30, 1)), likelihood="gaussian", **options)
+    with pytest.warns(UserWarning, match="have not converged for a"):
+        post.weights("a")
 
 
 def test_rescaled_weights_are_warned_of_and_frozen_ones_repeat():

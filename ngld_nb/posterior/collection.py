@@ -158,7 +158,7 @@ class Posterior(Predictor):
     def weights(self, name: str) -> Tensor:
         """The samples of the model's parameter `name`: `(chains, draws, ...)`, cut as by `draws`.
 
-        They are in the data's own units only if `fit` rescaled nothing, and otherwise it warns.
+        It warns if `fit` rescaled the data, or if the chains have not converged for this parameter.
         """
         return values_of(self._nonempty(), name)
 

@@ -199,7 +199,9 @@ class Own(Likelihood):
         if not isinstance(law, Distribution) or shape_of(law)[:1] != output.shape[:1]:
             raise TypeError(
                 "likelihood must return a torch.distributions.Distribution with a row for each "
-                f"row of the output, as in lambda f: Normal(f, 0.1). It returned {law!r:.80}."
+                f"row of the output, as in lambda f: Normal(f, 0.1). It returned {law!r:.80} "
+                f"for an output of the shape {tuple(output.shape)}. It is called on any few rows, "
+                "so pass what differs by row, such as an error bar, through the model's output."
             )
         return law
 
