@@ -14,6 +14,7 @@ from ngld_nb import fit
 from ngld_nb.compiled import convnets, deferring, pooling
 from ngld_nb.compiled.deferring import FEW_PRODUCTS, Fusing
 from ngld_nb.compiled.pooling import pooled_convolution
+from ngld_nb.posterior import together
 from ngld_nb.posterior.records import threads
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # the runs are too short to learn
@@ -247,10 +248,14 @@ def test_a_fit_runs_on_the_kernels_and_predicts_as_torch_does(method, calls, mon
     x, y = images()
     post = fit(Net, (x, y), method=method, validation=(x, y), **QUICK | {"steps": 300})
     assert sum(calls) >= 50
+    in_one_pass = post.predict(x).probs
+    monkeypatch.setattr(together, "MOST_FOR_ONE", 0)  # as for a model of a useful size
     calls.clear()
     probs = post.predict(x).probs
     assert (len(calls) >= len(post)) == (method != "laplace")
-    torch.testing.assert_close(probs, uncompiled(monkeypatch, lambda: post.predict(x).probs))
+    expected = uncompiled(monkeypatch, lambda: post.predict(x).probs)
+    torch.testing.assert_close(probs, expected)
+    torch.testing.assert_close(in_one_pass, expected)
 
 
 class Doubled(torch.autograd.Function):
