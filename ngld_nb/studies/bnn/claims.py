@@ -124,8 +124,8 @@ def _tested(number: int, problems: list[Evidence]) -> Finding:
     af1 = problems[0]
     af1.sizes.clear()
     holds, evidence = CLAIMS[number][2](problems if number in _ALL_PROBLEMS else af1)
-    fewer = ", with fewer samples than the protocol's" if af1.view.cells.cuts.any() else ""
-    return Finding(holds, f"{evidence}. Training sets: {min(af1.sizes, default=1)}{fewer}.")
+    reduced = ", in a reduced run" if af1.view.cells.cuts.any() else ""
+    return Finding(holds, f"{evidence}. Training sets: {min(af1.sizes, default=1)}{reduced}.")
 
 
 def claims_table(records: dict[str, Record]) -> pd.DataFrame:
