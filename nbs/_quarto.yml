@@ -219,6 +219,7 @@ website:
             contents:
               - methods/index.ipynb
               - methods/metric.ipynb
+              - methods/joint.ipynb
               - methods/dynamics.ipynb
               - methods/warm_up.ipynb
               - methods/wide_start.ipynb

@@ -313,14 +313,27 @@ def test_error_bars_are_those_of_least_squares_or_else_warned_of(noise, recwarn)
     assert noise == 0.01 or (not said and 0.8 < ratio < 1.3)
 
 
-def test_a_line_on_the_years_has_not_converged_and_says_so():
-    def line():
+def formula_on(x, function):
+    def make_model():
         a, b = map(nn.Parameter, 0.1 * torch.randn(2))
-        return Custom(lambda model, x: model.a * x + model.b, a=a, b=b)
+        return Custom(lambda model, x: function(model.a, model.b, x), a=a, b=b)
 
+    options = {"standardise": False, "prior": 1e4, "samples": 100, "steps": 1500, "chains": 4}
+    y = x / 2 + torch.randn(30, 1)
+    return quick(make_model, (x, y), likelihood="gaussian", **options), y
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_line_on_the_years_has_the_error_bar_of_least_squares():
     years = torch.arange(1990.0, 2020.0)[:, None]
-    options = {"standardise": False, "prior": 1e4, "samples": 100, "steps": 600}
-    post = quick(line, (years, years / 2 + torch.randn(30, 1)), likelihood="gaussian", **options)
+    post, y = formula_on(years, lambda a, b, x: a * x + b)
+    slopes, exact = post.weights("a"), linregress(years[:, 0], y[:, 0])
+    assert abs(slopes.mean() - exact.slope) < exact.stderr / 4
+    assert 0.85 < slopes.std() / exact.stderr < 1.2
+
+
+def test_parameters_that_the_data_cannot_tell_apart_are_warned_of():
+    post, _ = formula_on(torch.arange(30.0)[:, None], lambda a, b, x: a * b * x)
     with pytest.warns(UserWarning, match="have not converged for a"):
         post.weights("a")
 

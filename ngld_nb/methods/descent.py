@@ -217,7 +217,10 @@ class Descent(Method):
             for share in shares:
                 state = adam_step(target, state, self._gradient(target, state), share)
         if not state["own"]["mean"].isfinite().all():
-            raise Diverged("Training diverged. Does the model give finite gradients on this data?")
+            raise Diverged(
+                "Training diverged. Does the model give finite gradients on this data? Adam's "
+                "steps grow with prior=, and an exponential of unscaled inputs can then overflow."
+            )
         return state
 
     def _wants_training_mode(self, weights: Weights) -> bool:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WILD', 'GOAL', 'LONGEST', 'MARGIN', 'WARM_UP_FRICTION', 'FRICTION', 'DESCENT', 'ROUNDS', 'FREEZE', 'Land', 'Glided',
            'glided', 'directions_per_target', 'guarded_glide', 'with_rounding', 'step_change', 'with_step',
-           'has_memorised', 'widest', 'Langevin']
+           'against_orbits', 'has_memorised', 'widest', 'Langevin']
 
 # %% ../../nbs/methods/langevin.ipynb #1d12c2c4
 import math
@@ -18,15 +18,16 @@ from torch import Tensor
 
 from . import State, either, with_copies, with_own
 from .dynamics import Kernel, moved, scaled
+from .joint import best_basis
 from .many_batches import ManyBatches
 from .metric import from_basis, measure, metric_of, to_basis
 from .microcanonical import glide, unit
 from .underdamped import ATTEMPTS
-from .warm_up import movable, widths, with_learnt_prior
+from .warm_up import layers_basis, with_learnt_prior
 from ..optim.seeded import Diverged
 from ..target.energy import Target
 from ..target.likelihoods import IGNORED
-from ..target.priors import VARIANCES, Weights
+from ..target.priors import NOISE, VARIANCES, Weights
 
 # %% ../../nbs/methods/langevin.ipynb #23dd2548
 @dataclass
@@ -140,6 +141,12 @@ def with_step(state: State, h: Tensor, least_friction: float) -> State:
     kernel = own["kernel"] | {"steps": h * own["widths"], "friction": friction}
     return with_own(state, h=h, kernel=kernel)
 
+# %% ../../nbs/methods/langevin.ipynb #9302b142
+def against_orbits(kernel: Kernel, h: Tensor) -> float:
+    """The friction to add for the kept samples."""
+    is_one_block = sum(block["names"] != [NOISE] for block in kernel["blocks"]) == 1
+    return max(2 * float(h.mean()) - MARGIN * LONGEST, 0) if is_one_block else 0.0
+
 # %% ../../nbs/methods/langevin.ipynb #ff24853b
 DESCENT = 200
 ROUNDS = 40
@@ -199,24 +206,27 @@ class Langevin(ManyBatches):
         state, error, factor = guarded_glide(self.target, state, self.stride)
         h = (h * factor * step_change(error, made, total)).clamp(max=LONGEST)
         if made == total - 1:
-            return with_step(state, MARGIN * h, FRICTION)
+            h = MARGIN * h
+            return with_step(state, h, FRICTION + against_orbits(state["own"]["kernel"], h))
         return with_own(state, h=h)
 
     def _remeasured(self, state: State, decay: float) -> State:
         target, own, weights = self.target, state["own"], with_copies(state)["weights"]
-        tuning = own["tuning"]
-        means, _ = measure(target, weights, target.data.batch(0), tuning["means"], decay, True)
+        tuning, batch = own["tuning"], target.data.batch(0)
+        means, _ = measure(target, weights, batch, tuning["means"], decay, True)
         blocks, S = metric_of(target, weights, means)
         if target.prior.learnt and not self._holds_prior(state):
             start = tuning["variances"]
             weights = with_learnt_prior(target, weights, blocks, S, start, target.temperature)
             if has_memorised(target, state):
                 weights[VARIANCES] = weights[VARIANCES].minimum(widest(target, state["weights"]))
+        basis = layers_basis(target, weights, blocks, S)
+        basis, joint = best_basis(target, weights, batch, basis, tuning.get("joint"), decay)
         unrotated = from_basis(own["kernel"]["blocks"], own["momentum"], weights)
         return with_own(
             state | {"weights": weights},
-            momentum=to_basis(blocks, unrotated),
-            kernel=own["kernel"] | {"blocks": blocks},
-            widths=widths(blocks, S, weights) * movable(target, weights),
-            tuning=tuning | {"means": means},
+            momentum=to_basis(basis.blocks, unrotated),
+            kernel=own["kernel"] | {"blocks": basis.blocks},
+            widths=basis.widths,
+            tuning=tuning | {"means": means, "joint": joint},
         )

@@ -8,7 +8,7 @@ __all__ = ['MAX_WIDTH', 'Means', 'Block', 'as_matrices', 'to_basis', 'sizes', 'f
 
 # %% ../../nbs/methods/metric.ipynb #2b4a207f
 from dataclasses import replace
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from torch import Tensor
@@ -29,18 +29,21 @@ class Block(TypedDict):
     names: list[str]
     left: Tensor | None
     right: Tensor | None
+    flat: NotRequired[bool]  # whether its tensors, of any shapes, make one row
 
 
-def as_matrices(tensor: Tensor) -> Tensor:
-    """`(chains, outputs, inputs)`."""
-    return tensor.reshape(len(tensor), tensor.shape[1] if tensor.ndim > 1 else 1, -1)
+def as_matrices(block: Block, weights: Weights) -> list[Tensor]:
+    """Each tensor of `block`, as `(chains, outputs, inputs)`."""
+    tensors = [weights[name] for name in block["names"]]
+    rows = 1 if block.get("flat") or tensors[0].ndim == 1 else tensors[0].shape[1]
+    return [tensor.reshape(len(tensor), rows, -1) for tensor in tensors]
 
 
 def to_basis(blocks: list[Block], weights: Weights) -> Tensor:
     """The coordinates `(chains, d)` of anything that is shaped like the sampled weights."""
     parts = []
     for block in blocks:
-        matrix = torch.cat([as_matrices(weights[name]) for name in block["names"]], 2)
+        matrix = torch.cat(as_matrices(block, weights), 2)
         parts.append(rotate(matrix, block["left"], block["right"]).flatten(1))
     return torch.cat(parts, 1)
 
@@ -54,7 +57,7 @@ def from_basis(blocks: list[Block], z: Tensor, like: Weights) -> Weights:
     """Undo `to_basis`."""
     found = {}
     for block, part in zip(blocks, z.split(sizes(blocks, like), 1), strict=True):
-        shapes = [as_matrices(like[name]).shape for name in block["names"]]
+        shapes = [matrix.shape for matrix in as_matrices(block, like)]
         matrix = unrotate(part.reshape(*shapes[0][:2], -1), block["left"], block["right"])
         columns = matrix.split([shape[2] for shape in shapes], 2)
         for name, column in zip(block["names"], columns, strict=True):

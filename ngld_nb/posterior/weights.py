@@ -59,7 +59,7 @@ def doubt_of_chains(name: str, values: Tensor) -> str | None:
         return (
             f"The chains have not converged for {name}: R-hat reaches {np.nanmax(rhat):.2f}, and "
             f"the effective samples are as few as {np.nanmin(ess):.0f}. Run more steps. If two "
-            "parameters trade off, as a slope and an intercept do far from 0, centre the inputs."
+            "parameters trade off, rewrite the model so that the data can tell them apart."
         )
     return None
 

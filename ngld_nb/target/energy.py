@@ -75,7 +75,7 @@ class Target:
     def misfit(self, weights: Weights, batch: Batch) -> Tensor:
         """Minus the log-likelihood of `batch` alone: `(chains,)`."""
         parts = []
-        for some in self._turns(weights):
+        for some in self.turns(weights):
             with self.running(some, batch) as outputs:
                 parts.append(self._misfit(outputs, some, batch))
         return torch.cat(parts)
@@ -91,7 +91,7 @@ class Target:
     def misfit_and_gradient(self, weights: Weights, batch: Batch) -> tuple[Tensor, Weights]:
         """Both in one pass. The misfit may lack a constant."""
         found, misfits, first = self.prior.gradient(weights), [], 0
-        for some in self._turns(weights):
+        for some in self.turns(weights):
             leaves = {name: some[name].detach().requires_grad_() for name in found}
             with torch.enable_grad(), self.running(some | leaves, batch) as outputs:
                 misfit = self._misfit(outputs, leaves, batch)
@@ -122,7 +122,8 @@ class Target:
             with self.network.using({name: w[0] for name, w in tensors.items()}):
                 yield with_rows(self.network.output(batch.inputs), batch.rows)[None]
 
-    def _turns(self, weights: Weights) -> list[Weights]:
+    def turns(self, weights: Weights) -> list[Weights]:
+        """The chains, in the sets that can run at once."""
         if self.together:
             return [weights]
         return [chain_of(weights, chain) for chain in range(len(weights[VARIANCES]))]
