@@ -113,6 +113,38 @@ def test_a_lone_layer_does_not_come_back_to_where_it_was(steps):
     assert np.median(mixing(post.draws(x[:20])[..., 0].numpy())[1]) > 400
 
 
+def test_a_direction_that_is_wider_than_the_metric_says_is_not_slowed():
+    """Each of 120 players meets only its neighbours, so distant ones drift apart."""
+    first = torch.arange(1000) % 120
+    second = (first + 1 + torch.arange(1000) % 7) % 120
+    skill = draw(120, 1, seed=0)
+    data = (first, second), skill[first] - skill[second] + 0.1 * draw(1000, 1, seed=1)
+
+    def make_model():
+        return Custom(lambda m, a, b: m.skill(a) - m.skill(b), skill=nn.Embedding(120, 1))
+
+    options = {"prior": 2.0, "batch_size": 1000, "steps": 2000, "progress": False}
+    post = fit(make_model, data, likelihood=known_noise, **options)
+    opposite = torch.arange(60), torch.arange(60, 120)
+    assert np.median(mixing(post.draws(opposite)[..., 0].numpy())[1]) > 120
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_counts_that_start_far_too_low_are_reached():
+    """The first steps overshoot for some chains, and halving them gains the others less."""
+    torch.manual_seed(0)
+    x = torch.linspace(0, 10, 80)[:, None]
+    data = x, torch.poisson((1 + 0.4 * x).exp())
+
+    def make_model():
+        a, b = nn.Parameter(torch.zeros(1)), nn.Parameter(-torch.ones(1))
+        return Custom(lambda m, x: m.a + m.b * x, a=a, b=b)
+
+    options = {"prior": 10.0, "standardise": False, "steps": 2000, "seed": 3, "progress": False}
+    slope = fit(make_model, data, likelihood="poisson", **options).weights("b")
+    assert (slope - 0.4).abs().max() < 0.05
+
+
 def short(**options):
     return sampled(steps=800, chains=2, samples=20, **options).draws((X, GROUP))
 

@@ -47,7 +47,7 @@ def curvature(target: Target, weights: Weights) -> tuple[list[Block], Tensor]:
 def whole_root(target: Target, weights: Weights) -> Tensor:
     """R `(chains, d, d)`, with RᵀR = F."""
     batches = target.data.per_epoch
-    draws = math.ceil(4000 / batches)
+    draws = math.ceil(1000 / batches)
     copies = {name: w.clone() for name, w in weights.items()}
     G = [drawn_gradients(target, copies, target.data.batch(n), draws) for n in range(batches)]
     return running_root(None, torch.cat(G, 1) / batches**0.5, share=1.0)

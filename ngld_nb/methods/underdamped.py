@@ -76,7 +76,7 @@ def guarded_walk(
         if is_cool and (misfit <= before + allowance).all():
             return after, factor
         if failures >= ATTEMPTS // 2 and misfit.isfinite().all():
-            before = misfit  # if halving the step changes nothing, the step is not to blame
+            before = before.maximum(misfit)  # if halving changes nothing, the step is not to blame
         momentum = temperature**0.5 * torch.randn_like(state["own"]["momentum"])
         state = with_own(state, momentum=momentum, batch=after["own"]["batch"])
     raise Diverged("No step size is stable. Does the model give finite gradients on this data?")
