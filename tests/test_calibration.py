@@ -213,7 +213,7 @@ def clusters(classes, each, apart):
     return (x[:count], labels[:count]), (x[count:], labels[count:])
 
 
-@pytest.mark.parametrize(("classes", "each"), [(30, 4), (3, 5)], ids=["many classes", "15 rows"])
+@pytest.mark.parametrize(("classes", "each"), [(30, 4), (5, 3)], ids=["many classes", "15 rows"])
 def test_a_chain_that_is_never_wrong_is_not_left_unsure(classes, each):
     train, (x, y) = clusters(classes, each, apart=1.2)
     post = fit(lambda: nn.Linear(120, classes), train, **SHORT)

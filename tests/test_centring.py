@@ -50,10 +50,11 @@ def uncentred():
 
 
 def test_neither_the_offset_nor_the_scale_of_the_features_matters():
-    usual = nll(quick())
+    plain = nll(quick(calibrate=False))  # an exponent from 40 rows would vary more by chance
     for scale, shift in [(0.01, 0.0), (1.0, -2.0), (1.0, 5.0)]:
-        post = quick(data=(scale * X + shift, Y))
-        assert nll(post, (scale * TEST[0] + shift, TEST[1])) == pytest.approx(usual, abs=0.12)
+        post = quick(data=(scale * X + shift, Y), calibrate=False)
+        assert nll(post, (scale * TEST[0] + shift, TEST[1])) == pytest.approx(plain, abs=0.08)
+    usual = nll(quick())
     with uncentred():
         assert usual < 2 / 3 * nll(quick())
 
