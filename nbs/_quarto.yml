@@ -228,6 +228,7 @@ website:
               - methods/shaped_prior.ipynb
               - methods/underdamped.ipynb
               - methods/many_batches.ipynb
+              - methods/rare_inputs.ipynb
               - methods/microcanonical.ipynb
               - methods/langevin.ipynb
               - methods/map.ipynb

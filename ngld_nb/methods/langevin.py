@@ -19,9 +19,9 @@ from torch import Tensor
 from . import State, either, with_copies, with_own
 from .dynamics import Kernel, moved, scaled
 from .joint import best_basis
-from .many_batches import ManyBatches
 from .metric import from_basis, measure, metric_of, to_basis
 from .microcanonical import glide, unit
+from .rare_inputs import RareInputs
 from .underdamped import ATTEMPTS
 from .warm_up import layers_basis, with_learnt_prior
 from ..optim.seeded import Diverged
@@ -175,7 +175,7 @@ def widest(target: Target, weights: Weights) -> Tensor:
     return weights[VARIANCES].maximum(torch.stack([w.square().mean() for w in groups]))
 
 # %% ../../nbs/methods/langevin.ipynb #eccfbb5c
-class Langevin(ManyBatches):
+class Langevin(RareInputs):
     """Langevin dynamics in the EKFAC metric: microcanonical if every step sees all the rows."""
 
     name = "langevin"
