@@ -37,7 +37,7 @@ class Work(NamedTuple):
 
 WORKS = {
     "cnn": Work(contests.cnn, seeds=3, revision=6),
-    "head": Work(contests.head, seeds=3, revision=5),
+    "head": Work(contests.head, seeds=3, revision=6),
     "cora": Work(contests.cora, seeds=3, revision=4),
     "lenet": Work(contests.lenet, seeds=3, revision=4),
     "breast": Work(partial(contests.medical, "breast"), seeds=1, revision=5),
