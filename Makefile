@@ -8,7 +8,7 @@ run: install  ## train the quick preset and write results/report.html
 	"$(BIN)/ngld-nb" reproduce --preset quick --out results
 
 test: install  ## every test and every component notebook
-	OMP_NUM_THREADS=1 "$(BIN)/pytest" -n auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= "$(BIN)/pytest" -n auto --maxprocesses 4 --dist worksteal
 
 install: .venv/.ok
 

@@ -5,15 +5,21 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
-from ngld_nb.runs.settings import Settings
-from ngld_nb.studies.eksgld.sources import SOURCES
+# The slow imports are within functions, since the process that only hands out tests loads this too.
 
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "tests" / "reference"
 PHONE = {"width": 390, "height": 844}
 WIDE = {"width": 1440, "height": 900}
+
+
+def python_path(*folders):
+    """A PYTHONPATH for the processes that tests start."""
+    return os.pathsep.join(map(str, [*folders, ROOT / "tests" / "startup"]))
+
+
+os.environ["PYTHONPATH"] = python_path(*filter(None, [os.environ.get("PYTHONPATH")]))
 
 
 def tool(name, *arguments, cwd=ROOT):
@@ -26,6 +32,9 @@ def tool(name, *arguments, cwd=ROOT):
 
 
 def data_root(dataset):
+    from ngld_nb.runs.settings import Settings
+    from ngld_nb.studies.eksgld.sources import SOURCES
+
     root = Settings.read().path("data")
     if not all(source.is_ready(root) for source in SOURCES[dataset]):
         pytest.skip(f"{dataset} and its OOD set are not under the data root; set NGLD_DATA")
@@ -34,6 +43,8 @@ def data_root(dataset):
 
 @pytest.fixture(autouse=True)
 def _seeded():
+    import torch
+
     torch.manual_seed(0)
 
 

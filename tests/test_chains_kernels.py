@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT
+from conftest import ROOT, python_path
 from scipy import stats
 
 from ngld_nb.chains import MLPRegression, streams
@@ -177,7 +177,7 @@ def test_rows_shuffles_and_masks(compiled):
 
 
 def python(code, folder, **variables):
-    env = os.environ | {"PYTHONPATH": str(folder)} | variables
+    env = os.environ | {"PYTHONPATH": python_path(folder)} | variables
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=folder, env=env, capture_output=True, text=True
     )

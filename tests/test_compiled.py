@@ -14,7 +14,7 @@ import numba
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT
+from conftest import ROOT, python_path
 from helpers import at_step, interrupted
 from numba.core.codegen import get_host_cpu_features
 from numba.core.dispatcher import Dispatcher
@@ -607,7 +607,7 @@ def test_ctrl_c_ends_long_work_inside_the_kernel(workers):
 
 def python(code, folder=ROOT, **variables):
     """What a new process prints, on standard output and on standard error."""
-    paths = {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT / "tests")])}
+    paths = {"PYTHONPATH": python_path(folder, ROOT / "tests")}
     env = {
         key: value for key, value in (os.environ | paths | variables).items() if value is not None
     }

@@ -13,8 +13,8 @@ from typing import Any
 import pytest
 import timm
 import torch
+from forking import execute
 from peft import LoraConfig, get_peft_model
-from test_notebooks import papermill
 from torch import Tensor, nn
 from torch_geometric.data import Data
 from torch_geometric.loader import DataLoader as GraphLoader
@@ -222,8 +222,7 @@ def test_a_unet_predicts_every_pixel_of_an_image_alone_as_in_a_batch():
 def test_run_libraries(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     small = {"tiny": "true", "steps": 200}
-    status, output = papermill("run_libraries", tmp_path, data="unused", out=".", **small)
-    assert status == 0, output
+    execute("run_libraries", tmp_path, data="unused", out=".", **small)
     assert not (tmp_path / "unused").exists()
     scores = json.loads((tmp_path / "libraries/scores.json").read_text())
     assert list(scores) == ["images", "text", "graph", "pixels"]

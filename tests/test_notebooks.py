@@ -1,15 +1,14 @@
 """Notebooks run: components with nbdev, and others with papermill or in their study's tests."""
 
 import json
-import multiprocessing
 import re
-from concurrent.futures import ProcessPoolExecutor
 
 import nbdev.test
 import nbformat
 import pandas as pd
 import pytest
 from conftest import ROOT, data_root, tool
+from forking import as_flags, execute, in_new_process
 from papermill import inspect_notebook
 
 NOTEBOOKS = sorted(
@@ -17,19 +16,13 @@ NOTEBOOKS = sorted(
 )
 COMPONENTS = [path for path in NOTEBOOKS if not path.name.startswith(("run_", "report_"))]
 
-# Each component gets a new process, forked from one that has only imported the slow libraries.
-FRESH = multiprocessing.get_context("forkserver")
-SLOW = "arviz_stats.base fastcore.test matplotlib.pyplot nbdev.test numba pandas scipy.signal"
-SLOW += " seaborn sklearn.datasets sklearn.ensemble sklearn.gaussian_process torchvision"
-FRESH.set_forkserver_preload(SLOW.split())
-
 
 def name_of(path):
     return str(path.relative_to(ROOT / "nbs"))
 
 
 def papermill(notebook, folder, /, **parameters):
-    flags = [word for pair in parameters.items() for word in ("-p", *pair)]
+    flags = as_flags(parameters)
     return tool("papermill", ROOT / f"nbs/{notebook}.ipynb", "out.ipynb", *flags, cwd=folder)
 
 
@@ -42,9 +35,8 @@ def shown(folder, kind):
 @pytest.mark.parametrize("notebook", COMPONENTS, ids=name_of)
 def test_component(notebook):
     assert "skip_exec" not in notebook.read_text() and "eval: false" not in notebook.read_text()
-    with ProcessPoolExecutor(1, mp_context=FRESH) as process:
-        passed, _ = process.submit(nbdev.test.test_nb, notebook).result()
-        assert passed
+    passed, _ = in_new_process(nbdev.test.test_nb, notebook)
+    assert passed
 
 
 def test_links_between_notebooks_resolve():
@@ -70,10 +62,7 @@ def test_run_digits(tmp_path):
 
 
 def test_a_diverged_run_is_shown_as_such(tmp_path):
-    status, output = papermill(
-        "run_digits", tmp_path, method="ksgld", variant="printed", out="store"
-    )
-    assert status == 0, output
+    execute("run_digits", tmp_path, method="ksgld", variant="printed", out="store")
     assert "diverged at step" in shown(tmp_path, "text/html")[0]
 
 
@@ -83,8 +72,7 @@ def test_a_diverged_run_is_shown_as_such(tmp_path):
 )
 def test_a_run_on_real_data_shows_the_published_row(notebook, dataset, published, tmp_path):
     short = {"method": "sgd", "epochs": 1, "train_size": 400, "test_size": 50}
-    status, output = papermill(notebook, tmp_path, data=data_root(dataset), out="store", **short)
-    assert status == 0, output
+    execute(notebook, tmp_path, data=data_root(dataset), out="store", **short)
     table = shown(tmp_path, "text/html")[0]
     assert published in table and "reduced" in table
 
@@ -143,8 +131,7 @@ def test_reproduce(tmp_path):
 
 def test_run_regression(tmp_path):
     short = {"iterations": 2000, "samples": 50, "map_epochs": 500, "datasets": 1}
-    status, output = papermill("run_regression", tmp_path, method="SGLD-CV", out="store", **short)
-    assert status == 0, output
+    execute("run_regression", tmp_path, method="SGLD-CV", out="store", **short)
     (row,) = pd.read_csv(tmp_path / "store/summary.csv").itertuples()
     assert row.method == "sgld-cv" and row.q2 > 0.95
     assert (
@@ -156,16 +143,14 @@ def test_run_regression(tmp_path):
 def test_run_uci(tmp_path):
     rows = "".join(f"{i},{i % 7},{2 * i + i % 3}\r\n" for i in range(60))
     (tmp_path / "<b>.CSV").write_text(f"a,b,y\r\n{rows},,\r\n", encoding="utf-8-sig")
-    status, output = papermill("run_uci", tmp_path, folder=".", splits=1, steps=400, out="store")
-    assert status == 0, output
+    execute("run_uci", tmp_path, folder=".", splits=1, steps=400, out="store")
     (row,) = pd.read_csv(tmp_path / "store/uci/summary.csv").itertuples()
     assert row.rmse < 5 and len(shown(tmp_path, "image/png")) == 1
     assert "&lt;b&gt;" in shown(tmp_path, "text/html")[0]
 
 
 def test_run_beyond(tmp_path):
-    status, output = papermill("run_beyond", tmp_path, works="Graph", seeds=1, steps=200, out="a")
-    assert status == 0, output
+    execute("run_beyond", tmp_path, works="Graph", seeds=1, steps=200, out="a")
     (record,) = (json.loads(path.read_text()) for path in tmp_path.glob("a/beyond/*/result.json"))
     assert len(record["rows"]) == 6 and all(row["rmse"] < 0.4 for row in record["rows"])
     assert "laplace" in shown(tmp_path, "text/html")[0]
@@ -173,8 +158,7 @@ def test_run_beyond(tmp_path):
 
 def test_run_verdict(tmp_path):
     """At 400 steps a chain has 30 draws, which is enough to see it creep."""
-    status, output = papermill("run_verdict", tmp_path, tables="Iris", steps=400, out="store")
-    assert status == 0, output
+    execute("run_verdict", tmp_path, tables="Iris", steps=400, out="store")
     runs = pd.read_csv(tmp_path / "store/verdict/runs.csv")
     assert set(runs.table) == {"iris"} and runs.kind.value_counts().tolist() == [2] * 8
     assert not runs.usable[runs.kind.isin(["stuck", "creeping", "one frozen", "shuffled"])].any()

@@ -8,7 +8,6 @@ from test_chains import EVERYTHING, run
 from test_optim import each_sampler
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from ngld_nb import metrics
 from ngld_nb.chains import MLPRegression
@@ -26,6 +25,14 @@ def place_of(tensor):
     return vars(tensor).get("place")
 
 
+def tensors_in(*values):
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(*value)
+
+
 class Pretend(TorchFunctionMode):
     """Computes on the CPU, but tracks each tensor's device, and refuses what a real one would."""
 
@@ -34,7 +41,7 @@ class Pretend(TorchFunctionMode):
         name = function.__name__
         if function == Tensor.device.__get__:
             return place_of(args[0]) or CPU
-        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        tensors = list(tensors_in(*args, *kwargs.values()))
         if name in ("to", "cpu"):
             return self.moved(name, *args, **kwargs)
         places = {place_of(t) for t in tensors if t.ndim or place_of(t) != CPU} - {None}
@@ -63,8 +70,8 @@ class Pretend(TorchFunctionMode):
         return self.placed(tensor.to(dtype, copy=copy or place != place_of(tensor)), place)
 
     def placed(self, result, place):
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, Tensor) and place is not None:
+        for tensor in tensors_in(result):
+            if place is not None:
                 assert (place.type, tensor.dtype) != ("mps", torch.float64), "MPS has no float64"
                 tensor.place = place
         return result

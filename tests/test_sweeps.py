@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
-from conftest import ROOT
+from conftest import ROOT, python_path
 from distributed import Client, LocalCluster
 
 from ngld_nb import cli
@@ -219,7 +219,7 @@ def test_a_local_worker_that_dies_costs_only_its_call(tmp_path, monkeypatch):
     calls = {"once": partial(die_once, tmp_path / "died"), "fine": partial(pow, 2, 5)}
     calls["always"] = partial(os._exit, 1)
     monkeypatch.setattr(executors, "cpu_count", lambda: 2)
-    monkeypatch.setitem(executors._ONE_THREAD, "PYTHONPATH", str(ROOT / "tests"))
+    monkeypatch.setitem(executors._ONE_THREAD, "PYTHONPATH", python_path(ROOT / "tests"))
     with pytest.raises(Failed) as failure, open_workers(None, 2) as workers:
         workers.run((name, job(name, call)) for name, call in calls.items())
     assert found == {"once": "survived", "fine": 32} and list(failure.value.causes) == ["always"]

@@ -16,8 +16,8 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-import cpuinfo
 import torch
+from llvmlite.binding import get_host_cpu_name
 
 import ngld_nb
 from ..checks import choice
@@ -104,8 +104,9 @@ def _commit() -> str | None:
 
 
 @cache
-def _processor() -> str:
-    return str(cpuinfo.get_cpu_info().get("brand_raw", platform.machine()))
+def _versions() -> dict[str, str]:
+    packages = ["torch", "torchvision", "numpy", "scipy", "scikit-learn", "pillow", "matplotlib"]
+    return {name: version(name) for name in packages}
 
 
 def _uses_tf32() -> bool:
@@ -115,15 +116,14 @@ def _uses_tf32() -> bool:
 
 def provenance(device: torch.device) -> dict[str, Any]:
     """The software and hardware in use."""
-    packages = ["torch", "torchvision", "numpy", "scipy", "scikit-learn", "pillow", "matplotlib"]
     own = {"ngld_nb": ngld_nb.__version__, "python": platform.python_version()}
     return {
-        "versions": own | {name: version(name) for name in packages},
+        "versions": own | _versions(),
         "commit": _commit(),
         "tf32": device.type == "cuda" and _uses_tf32(),
         "hardware": {
             "system": f"{platform.system()} {platform.machine()}",
-            "cpu": _processor(),
+            "cpu": get_host_cpu_name(),
             "cores": os.cpu_count(),
             "threads": torch.get_num_threads(),
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
