@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,14 @@ def tool(name, *arguments, cwd=ROOT):
     env = {key: value for key, value in os.environ.items() if key != "PYTEST_CURRENT_TEST"}
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     return done.returncode, done.stdout + done.stderr
+
+
+@contextmanager
+def one_core():
+    """Within it, a study makes its calls in its own process."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOKY_MAX_CPU_COUNT", "1")
+        yield
 
 
 def data_root(dataset):

@@ -1,16 +1,18 @@
-"""A new process for a notebook, forked from one that has only imported the slow libraries."""
+"""New processes, forked from one that has done nothing but the slow imports."""
 
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, redirect_stdout
 
 from conftest import ROOT
 from execnb.shell import CaptureShell
 from papermill.cli import papermill
 
 SLOW = """
-arviz_stats.base fastcore.test matplotlib.pyplot nbconvert nbdev.test numba pandas papermill.cli
+arviz_stats.base distributed fastcore.test matplotlib.pyplot nbconvert nbdev.test papermill.cli
 scipy.signal seaborn sklearn.datasets sklearn.ensemble sklearn.gaussian_process torchvision
+ngld_nb.compiled.target ngld_nb.estimators ngld_nb.optim ngld_nb.posterior ngld_nb.studies.presets
 """
 FRESH = multiprocessing.get_context("forkserver")
 FRESH.set_forkserver_preload(SLOW.split())
@@ -24,6 +26,25 @@ def _adopt(environment):
 def in_new_process(function, *arguments):
     with ProcessPoolExecutor(1, FRESH, _adopt, (dict(os.environ),)) as process:
         return process.submit(function, *arguments).result()
+
+
+def _run(code, folder, environment):
+    _adopt(environment)
+    os.chdir(folder)
+    with open(f"{os.getpid()}.log", "w") as log, redirect_stdout(log):
+        exec(code, {})
+
+
+@contextmanager
+def running(code, folder):
+    """A process that runs `code` in `folder`, and prints to `<pid>.log`. It ends with the block."""
+    process = FRESH.Process(target=_run, args=(code, folder, dict(os.environ)))
+    process.start()
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()
 
 
 def _execute(notebook, folder, flags):

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from conftest import ROOT
+from conftest import ROOT, one_core
 
 from ngld_nb import metrics
 from ngld_nb.runs.machine import repeatable
@@ -49,7 +49,8 @@ map_epochs = 300
 def store(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bnn")
     (folder / "settings.ini").write_text(PRESET)
-    sweep("tiny", settings=folder / "settings.ini")
+    with one_core():
+        sweep("tiny", settings=folder / "settings.ini")
     return Store(folder / "results")
 
 

@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
@@ -13,6 +11,7 @@ import pandas as pd
 import pytest
 import torch
 from conftest import ROOT
+from forking import running
 
 from ngld_nb import metrics
 from ngld_nb.files import NewerFormat
@@ -60,14 +59,13 @@ def test_a_killed_process_resumes_with_the_same_bits(tmp_path):
     code = "from ngld_nb.studies.eksgld import run; run('digits', device='cpu', out='.')"
     seen = None
     for _ in range(2):
-        with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path) as process:
-            while process.poll() is None:
+        with running(code, tmp_path) as process:
+            while process.is_alive():
                 stamps = [path.stat().st_mtime_ns for path in tmp_path.glob("*/checkpoint-cpu.pt")]
                 if stamps and stamps != seen:
                     break
                 time.sleep(0.005)
             time.sleep(0.1)
-            process.kill()
         seen = [path.stat().st_mtime_ns for path in tmp_path.glob("*/checkpoint-cpu.pt")]
         assert seen and not list(tmp_path.glob("*/result.json"))
     resumed, whole = (

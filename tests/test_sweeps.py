@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from contextlib import contextmanager
@@ -14,8 +13,9 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
-from conftest import ROOT, python_path
+from conftest import one_core
 from distributed import Client, LocalCluster
+from forking import running
 
 from ngld_nb import cli
 from ngld_nb.files import write_checkpoint
@@ -55,13 +55,6 @@ def settings(tmp_path_factory):
     return file
 
 
-@contextmanager
-def one_core():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LOKY_MAX_CPU_COUNT", "1")
-        yield
-
-
 @pytest.fixture(scope="module")
 def reference(settings, tmp_path_factory):
     """The preset's store, computed in this process."""
@@ -92,6 +85,7 @@ def numbers(root):
     }
 
 
+@contextmanager
 def driver(settings, out, scheduler=None):
     """A sweep in a process of its own, which saves a checkpoint after every epoch."""
     code = (
@@ -99,15 +93,19 @@ def driver(settings, out, scheduler=None):
         f"presets.run_preset('tiny', settings={str(settings)!r}, out={str(out)!r}, device='cpu',"
         f" scheduler={scheduler!r})"
     )
-    env = os.environ | {"LOKY_MAX_CPU_COUNT": "1"}
-    return subprocess.Popen(
-        [sys.executable, "-c", code], env=env, stdout=subprocess.PIPE, text=True
-    )
+    with one_core(), running(code, out.parent) as process:
+        yield process
+
+
+def printed_by(process, out):
+    process.join()
+    assert process.exitcode == 0
+    return (out.parent / f"{process.pid}.log").read_text()
 
 
 def wait_for(out, pattern, process):
     while not list(out.glob(pattern)):
-        assert process.poll() is None, "The sweep ended too soon."
+        assert process.is_alive(), "The sweep ended too soon."
         time.sleep(0.005)
 
 
@@ -125,16 +123,14 @@ def test_a_cluster_gives_the_local_numbers_though_a_worker_and_the_driver_die(
             wait_for(out, "digits-*/checkpoint-cpu.pt", first)
             pids = client.run(os.getpid)
             while not (busy := [w for w, tasks in client.processing().items() if tasks]):
-                assert first.poll() is None
+                assert first.is_alive()
             os.kill(pids[busy[0]], signal.SIGKILL)
             wait_for(out, "af1-*/result.json", first)
-            first.kill()
         done = status(Settings.read(settings), "tiny", None, Store(out)).done.tolist()
         assert done[0] == 2 and 0 < done[1] < 16
 
         with driver(settings, out, cluster.scheduler_address) as second:
-            printed = second.stdout.read()
-        assert second.returncode == 0
+            printed = printed_by(second, out)
         assert "2 of 2 runs are already done" in printed and f"{done[1]} of 16 fits" in printed
 
         one = bnn.run(
@@ -153,8 +149,7 @@ def test_a_cluster_gives_the_local_numbers_though_a_worker_and_the_driver_die(
 
 def test_two_sweeps_share_a_store(settings, reference, out):
     with driver(settings, out) as first, driver(settings, out) as second:
-        printed = first.stdout.read() + second.stdout.read()
-    assert (first.returncode, second.returncode) == (0, 0)
+        printed = printed_by(first, out) + printed_by(second, out)
     assert printed.count("Accuracy") == 2  # neither image run was trained twice
     assert numbers(out) == numbers(reference)
 
@@ -203,15 +198,14 @@ def test_a_comparison_resumes_from_its_tiles(settings, reference, tmp_path, monk
     np.testing.assert_allclose(stored["mmd"], direct, rtol=1e-4)
 
 
-def die_once(marker):
-    if not marker.exists():
-        marker.touch()
-        os.kill(os.getpid(), signal.SIGKILL)
-    return "survived"
-
-
 def test_a_local_worker_that_dies_costs_only_its_call(tmp_path, monkeypatch):
     found = {}
+
+    def die_once(marker):  # local, so that the worker need not import this file
+        if not marker.exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return "survived"
 
     def job(name, call):
         found[name] = yield call
@@ -219,7 +213,6 @@ def test_a_local_worker_that_dies_costs_only_its_call(tmp_path, monkeypatch):
     calls = {"once": partial(die_once, tmp_path / "died"), "fine": partial(pow, 2, 5)}
     calls["always"] = partial(os._exit, 1)
     monkeypatch.setattr(executors, "cpu_count", lambda: 2)
-    monkeypatch.setitem(executors._ONE_THREAD, "PYTHONPATH", python_path(ROOT / "tests"))
     with pytest.raises(Failed) as failure, open_workers(None, 2) as workers:
         workers.run((name, job(name, call)) for name, call in calls.items())
     assert found == {"once": "survived", "fine": 32} and list(failure.value.causes) == ["always"]
@@ -317,7 +310,9 @@ def test_a_dry_run_counts_and_writes_nothing(settings, reference, tmp_path, caps
     assert "AF#1: fresh fits 16 0" in printed and printed.endswith("Nothing is left to run.")
 
 
-def test_a_scheduler_that_goes_away_stops_the_sweep():
+def test_a_scheduler_that_goes_away_stops_the_sweep(monkeypatch):
+    monkeypatch.setattr(executors, "PATIENCE", 3)
+
     def job(cluster):
         yield os.getpid
         cluster.close()
