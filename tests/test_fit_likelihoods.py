@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from ngld_nb import Posterior, fit
 from ngld_nb.target import assemble
-from ngld_nb.target.curvature import layer_terms
+from ngld_nb.target.curvature import FEW_OUTPUTS, layer_terms, slopes_for
 from ngld_nb.target.likelihoods import likelihood_of
 from ngld_nb.target.starts import Maker
 
@@ -174,6 +174,28 @@ def test_a_drawn_target_that_overflows_leaves_the_curvature_finite():
     terms = layer_terms(problem.target, problem.weights, problem.target.data.batch(0))
     _, delta = terms.layers[0]
     assert delta.isfinite().all() and delta.any()
+
+
+def target_with(likelihood):
+    maker = Maker(lambda: nn.Linear(4, 1), None, 0)
+    law = likelihood_of(likelihood)
+    return assemble(maker, (X, X[:, 0]), law, chains=2, batch_size=None).target
+
+
+@pytest.mark.parametrize("rows", [7, FEW_OUTPUTS])
+def test_each_target_gets_its_own_slope_under_each_chains_noise(rows):
+    outputs, targets = torch.randn(2, rows, 1), torch.randn(5, 2, rows, 1)
+    noise = torch.tensor([[0.5], [2.0]])
+    slopes = slopes_for(target_with("gaussian"), outputs, noise, targets.flatten(1, 2))
+    torch.testing.assert_close(slopes, (targets - outputs) / noise[:, None].square())
+
+
+def test_a_likelihood_that_ties_its_rows_together_sees_one_copy_of_them():
+    target = target_with(lambda f: distributions.Normal(f - f.mean(), 1.0))
+    outputs, targets = torch.randn(1, 7, 1), torch.randn(5, 7, 1)
+    errors = targets - outputs
+    expected = errors - errors.mean(1, keepdim=True)
+    torch.testing.assert_close(slopes_for(target, outputs, None, targets)[:, 0], expected)
 
 
 def test_a_mean_that_one_heavy_tail_rules_is_pointed_out():

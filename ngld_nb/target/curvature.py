@@ -22,7 +22,7 @@ from .energy import Target, law_of, noise_of
 from .heads import watching
 from ngld_nb.target.likelihoods import (
     IGNORED,
-    Likelihood,
+    Own,
     drawn_from,
     has_labels,
     log_density,
@@ -34,7 +34,6 @@ from .priors import NOISE, Group, Weights
 # %% ../../nbs/target/curvature.ipynb #605e0b4f
 DRAWS = 4  # of the targets, for a diagonal
 MOST_NUMBERS = 2**23  # in one layer's a
-FEW_OUTPUTS = 2**14  # so few that an operation costs more than its arithmetic
 
 
 @dataclass
@@ -62,6 +61,9 @@ def layer_pair(group: Group, calls: list[tuple[Tensor, Tensor]], weight: float) 
         deltas = [torch.cat([delta.flatten(0, 1) for delta in deltas])[:, None]]
     return inputs[0], deltas[0] * math.sqrt(weight * len(deltas[0]))
 
+# %% ../../nbs/target/curvature.ipynb #3755a689
+FEW_OUTPUTS = 2**14
+
 
 def with_drawn(law: Distribution, y: Tensor) -> Tensor:
     """`y` and `DRAWS` draws from `law`, stacked. What `y` lacks, they lack too."""
@@ -71,13 +73,12 @@ def with_drawn(law: Distribution, y: Tensor) -> Tensor:
     return torch.stack([y, *drawn]).where(known, y)
 
 
-def slopes_for(
-    likelihood: Likelihood, outputs: Tensor, noise: Tensor | None, targets: Tensor
-) -> Tensor:
+def slopes_for(target: Target, outputs: Tensor, noise: Tensor | None, targets: Tensor) -> Tensor:
     """The log-likelihood's gradient for each of `targets`: `(len(targets), *outputs.shape)`."""
-    copies = len(targets) if outputs.numel() <= FEW_OUTPUTS else 1
+    by_row = target.together or not isinstance(target.likelihood, Own)
+    copies = len(targets) if by_row and outputs.numel() <= FEW_OUTPUTS else 1
     repeated = torch.cat([outputs] * copies).requires_grad_()
-    law = law_of(likelihood, repeated, None if noise is None else noise.repeat(copies, 1))
+    law = law_of(target.likelihood, repeated, None if noise is None else noise.repeat(copies, 1))
     slopes: list[Tensor] = []
     for some in targets.split(copies):
         total = log_density(law, some.flatten(0, 1)).sum()
@@ -90,7 +91,7 @@ def output_slopes(target: Target, weights: Weights, outputs: Tensor, y: Tensor) 
     outputs, noise = outputs.detach(), noise_of(weights)
     with unchecked():
         targets = with_drawn(law_of(target.likelihood, outputs, noise), y)
-        slopes = slopes_for(target.likelihood, outputs, noise, targets)
+        slopes = slopes_for(target, outputs, noise, targets)
     slopes[1:].nan_to_num_(0, 0, 0)  # a draw may overflow
     return list(slopes)
 
