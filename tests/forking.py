@@ -2,9 +2,12 @@
 
 import multiprocessing
 import os
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, redirect_stdout
+from unittest.mock import patch
 
+import nbdev.test
 from conftest import ROOT
 from execnb.shell import CaptureShell
 from papermill.cli import papermill
@@ -23,7 +26,7 @@ def _adopt(environment):
     os.environ.update(environment)
 
 
-def in_new_process(function, *arguments):
+def _call(function, *arguments):
     with ProcessPoolExecutor(1, FRESH, _adopt, (dict(os.environ),)) as process:
         return process.submit(function, *arguments).result()
 
@@ -47,9 +50,34 @@ def running(code, folder):
         process.join()
 
 
+@contextmanager
+def _strictly():
+    """A figure or a table that cannot be shown fails no cell: IPython only prints the error."""
+    errors = []
+
+    def note(*_, **__):
+        errors.append(traceback.format_exc())
+
+    with patch.object(CaptureShell, "showtraceback", note):
+        yield
+    assert not errors, errors[0]
+
+
+@_strictly()
+def _check(notebook):
+    passed, _ = nbdev.test.test_nb(notebook)
+    assert passed
+
+
+def check(notebook):
+    """Run a component notebook as nbdev does."""
+    _call(_check, notebook)
+
+
+@_strictly()
 def _execute(notebook, folder, flags):
     os.chdir(folder)
-    source = str(ROOT / f"nbs/{notebook}.ipynb")
+    source = str(ROOT / "nbs" / f"{notebook}.ipynb")
     papermill.main([source, "out.ipynb", "--prepare-only", *flags], standalone_mode=False)
     CaptureShell().execute("out.ipynb", dest="out.ipynb", exc_stop=True)
 
@@ -60,4 +88,4 @@ def as_flags(parameters):
 
 def execute(notebook, folder, /, **parameters):
     """Write `folder/out.ipynb` as the command `papermill` does, but without starting a kernel."""
-    in_new_process(_execute, notebook, folder, as_flags(parameters))
+    _call(_execute, notebook, folder, as_flags(parameters))

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import X, Y, mlp, quick
+from helpers import Custom, X, Y, mlp, quick
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -189,3 +189,19 @@ def test_the_risk_is_that_of_the_surest_rows():
     surest = probs.amax(1).argsort(descending=True)[:20]
     assert coverage[19] == 0.4
     assert risk[19] == pytest.approx(1 - metrics.accuracy(probs[surest], labels[surest]))
+
+
+def test_a_tangent_that_leaves_the_likelihoods_range_is_explained_and_stops_no_other_method():
+    def make():
+        return Custom(lambda m, x: m.net(x).softmax(1), net=mlp())
+
+    options = SHORT | {"likelihood": lambda f: torch.distributions.Categorical(probs=f)}
+    with pytest.warns(UserWarning, match="linearises the model") as doubts:
+        post = quick(make, TRAIN, method="laplace", **options)
+    assert len(doubts) == 1 and (post.draws(X) < 0).any()
+    for use in post.predict, post.diagnose:
+        with pytest.raises(ValueError, match="Move any softplus, exp or softmax"):
+            use(X)
+    with pytest.warns(UserWarning, match="laplace has no scores"):
+        table = compare(make, TRAIN, test=TEST, ood=X, methods="ensemble,laplace", **options)
+    assert table.nll.isna().tolist() == [False, True]

@@ -262,3 +262,40 @@ def test_the_posterior_matches_columns_by_name():
     model = BayesianMLPRegressor(**SHORT).fit(frame, frame.a)
     found = model.posterior_.predict(frame[["c", "b", "a"]]).mean
     np.testing.assert_allclose(found, model.predict(frame), rtol=1e-6)
+
+
+def dated():
+    days = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=60, unit="us")})
+    return days, np.arange(60) / 6 + 0.1 * np.random.default_rng(0).normal(size=60)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("is_array", [False, True])
+def test_a_date_means_the_same_in_any_unit(kind, is_array):
+    days, y = dated()
+    y = y if kind is BayesianMLPRegressor else y > 5
+    forms = [days.astype(f"datetime64[{unit}]") for unit in ("us", "s", "ns")]
+    forms = [form.to_numpy() for form in forms] if is_array else forms
+    model = kind(**SHORT).fit(forms[0], y)
+    assert model.score(forms[0], y) > 0.9
+    for form in forms[1:]:
+        np.testing.assert_array_equal(outputs(model, form), outputs(model, forms[0]))
+
+
+def test_dates_in_any_zone_and_durations_stand_beside_numbers():
+    days, y = dated()
+    x = pd.DataFrame({"day": days.day.dt.tz_localize("UTC"), "age": days.day - days.day[0], "a": y})
+    before = x.copy()
+    model = BayesianMLPRegressor(**SHORT).fit(x, y)
+    other = x.assign(day=x.day.dt.tz_convert("Asia/Tokyo"), age=x.age.dt.as_unit("s"))
+    np.testing.assert_array_equal(model.predict(other), model.predict(x))
+    assert x.equals(before)
+    with pytest.raises(ValueError, match="NaN"):
+        model.predict(x.assign(day=x.day.where(x.index > 0)))
+
+
+def test_an_older_pickle_goes_on_counting_ticks():
+    days, y = dated()
+    model = BayesianMLPRegressor(**SHORT).fit(days.astype("int64"), y)
+    del model._counts_seconds
+    assert pickle.loads(pickle.dumps(model)).score(days, y) > 0.9

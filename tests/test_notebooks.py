@@ -2,13 +2,13 @@
 
 import json
 import re
+from contextlib import nullcontext
 
-import nbdev.test
 import nbformat
 import pandas as pd
 import pytest
 from conftest import ROOT, data_root, tool
-from forking import as_flags, execute, in_new_process
+from forking import as_flags, check, execute
 from papermill import inspect_notebook
 
 NOTEBOOKS = sorted(
@@ -35,8 +35,25 @@ def shown(folder, kind):
 @pytest.mark.parametrize("notebook", COMPONENTS, ids=name_of)
 def test_component(notebook):
     assert "skip_exec" not in notebook.read_text() and "eval: false" not in notebook.read_text()
-    passed, _ = in_new_process(nbdev.test.test_nb, notebook)
-    assert passed
+    check(notebook)
+
+
+FAULTS = {
+    "an error": "assert 1 == 2",
+    "a figure": "import matplotlib.pyplot as plt\nplt.title(r'$\\nosuch$');",
+    "a table": "class Table:\n    def _repr_html_(self): return 1 / 0\nTable()",
+}
+
+
+@pytest.mark.parametrize("fault", [None, *FAULTS])
+def test_a_notebook_that_fails_is_noticed(fault, tmp_path):
+    kernel = {"name": "python3", "language": "python", "display_name": "Python"}
+    cell = nbformat.v4.new_code_cell(FAULTS.get(fault, "1 + 1"))
+    notebook = nbformat.v4.new_notebook(cells=[cell], metadata={"kernelspec": kernel})
+    nbformat.write(notebook, tmp_path / "one.ipynb")
+    for run in lambda: check(tmp_path / "one.ipynb"), lambda: execute(tmp_path / "one", tmp_path):
+        with pytest.raises(AssertionError) if fault else nullcontext():
+            run()
 
 
 def test_links_between_notebooks_resolve():

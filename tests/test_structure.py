@@ -1,5 +1,6 @@
 """Models that work in the data's own units, and fits that pass through their rows."""
 
+import warnings
 from unittest.mock import patch
 
 import pytest
@@ -9,6 +10,8 @@ from torch import nn
 
 from ngld_nb import fit
 from ngld_nb.target import preparation
+from ngld_nb.target.network import Network
+from ngld_nb.target.structure import padded_columns
 
 QUICK = {"steps": 600, "chains": 1, "samples": 20, "progress": False}
 GAUSSIAN = QUICK | {"likelihood": "gaussian"}
@@ -119,3 +122,60 @@ def test_a_fit_that_takes_its_noise_for_zero_is_warned_of(options, memorises, re
     assert bool(((low < y[200:]) & (y[200:] < high)).float().mean() < 0.7) == memorises
     assert any("passes almost exactly" in str(w.message) for w in recwarn) == memorises
     assert ("beats a constant" in post.diagnose(x[200:]).advice) != memorises
+
+
+def deep_set(is_there):
+    def mean(model, x):
+        mask = is_there(x)
+        each = model.net(x[..., None])[..., 0] * mask
+        return each.sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
+
+    return lambda: Custom(mean, net=mlp(1))
+
+
+@pytest.mark.filterwarnings("ignore:This posterior predicts no better")
+@pytest.mark.parametrize(
+    ("padding", "is_there"),
+    [(0, lambda x: x != 0), (0, lambda x: x > 0), (-1, lambda x: x >= 0), (99, lambda x: x < 9)],
+)
+def test_padding_that_standardising_would_hide_is_warned_of(padding, is_there):
+    values, there = 1 + 4 * torch.rand(100, 6), torch.arange(6) < torch.randint(2, 7, (100, 1))
+    data = values.where(there, padding), (values.sin() * there).sum(1) / there.sum(1)
+    options = GAUSSIAN | {"steps": 100}
+    with pytest.warns(UserWarning, match=f"ignores the value {padding} in column 2"):
+        fit(deep_set(is_there), data, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The model ignores")
+        fit(deep_set(is_there), data, standardise=False, **options)
+
+
+@pytest.mark.parametrize("width", [1, 2, 8])
+def test_a_dead_relu_is_not_taken_for_padding(width):
+    x = torch.stack([torch.rand(60) < 0.3, torch.poisson(torch.ones(60)), torch.randn(60)], 1)
+    for _ in range(30):
+        towers = {
+            name: nn.Sequential(nn.Linear(1, width), nn.ReLU(), nn.Linear(width, 1))
+            for name in "abc"
+        }
+        model = Custom(lambda m, x: m.a(x[:, :1]) + m.b(x[:, 1:2]) + m.c(x[:, 2:]), **towers)
+        assert padded_columns(Network(model), x) == {}
+
+
+def two_heads(second):
+    def both(model, x):
+        features = model.trunk(x).tanh()
+        return torch.cat([model.a(features), second(model, features, x)], 1)
+
+    return Custom(both, trunk=nn.Linear(2, 5), a=nn.Linear(5, 1), b=nn.Linear(5, 1))
+
+
+@pytest.mark.filterwarnings("ignore:This posterior predicts no better")
+def test_a_head_that_last_layer_leaves_out_is_named():
+    x, options = torch.randn(40, 2), GAUSSIAN | {"steps": 100}
+    model = two_heads(lambda m, features, x: m.b(features))
+    with pytest.warns(UserWarning, match="takes b.weight, b.bias, but .* from a.weight"):
+        fit(model, (x, x), params="last_layer", **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "params=")
+        fit(model, (x, x), params=["a", "b"], **options)
+        fit(two_heads(lambda m, features, x: x[:, 1:]), (x, x), params="last_layer", **options)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from conftest import ROOT
 from torch import nn
-from torch.distributions import Cauchy, Gamma
+from torch.distributions import Bernoulli, Cauchy, Distribution, Gamma, Normal
 from torch.utils.data import DataLoader, TensorDataset
 
 from ngld_nb import Batch, Posterior, fit
@@ -251,3 +251,38 @@ def test_independent_draws_are_told_to_be_more_and_not_longer(kind, cure):
     draws = torch.randn(4, 30, 5) + 10 * torch.randn(4, 1, 5)
     run = {"kind": kind, "warnings": [], "finished": True}
     assert cure in assess(Diagnosis(False, ""), draws, run=run).advice.splitlines()[0]
+
+
+class Hurdle(Distribution):
+    """Mostly zero, and otherwise Gaussian. It states neither a mean nor a variance."""
+
+    arg_constraints = {}
+
+    def __init__(self, f):
+        self.is_there, self.size = Bernoulli(logits=f[:, 0] - 2), Normal(5 + f[:, 0], 1.0)
+        super().__init__(f.shape[:1])
+
+    def log_prob(self, y):
+        return self.is_there.log_prob((y != 0).to(y)) + (y != 0) * self.size.log_prob(y)
+
+    def sample(self, shape=()):
+        return self.is_there.sample(shape) * self.size.sample(shape)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_point_mass_is_not_taken_for_a_drift(seed):
+    torch.manual_seed(seed)
+    assert abs(around(line(), Hurdle).diagnose(X).drift) < 0.05
+
+
+def test_a_drift_is_still_seen_beside_a_point_mass():
+    biases = torch.linspace(-2, 2, 40) + 0.1 * torch.randn(4, 40)
+    assert "settled" in around(line(), Hurdle, biases).diagnose(X).failed
+
+
+def test_a_few_rows_that_undo_all_the_gain_are_pointed_out():
+    post, y = around(line(0.5)), 0.5 * X[:, :1]
+    x = X.clone()
+    x[17] = 1000
+    assert "row 17 loses" in post.diagnose(x, y=y).advice
+    assert "their rows match" in post.diagnose(X, y=-y).advice

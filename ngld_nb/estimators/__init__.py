@@ -15,7 +15,7 @@ from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
 
-from .base import BayesianMLP, seed_from
+from .base import BayesianMLP, in_seconds, seed_from
 from .ties import originals, unrounded, warn_of_spike
 from ..metrics.inputs import Floats
 from ..posterior.sharpness import left_out, sharpness
@@ -40,6 +40,7 @@ class BayesianMLPRegressor(MultiOutputMixin, RegressorMixin, BayesianMLP):  # ty
     def fit(self, X: Any, y: Any) -> Self:
         """Sample the network for the table `X`, and `y` `(rows,)` or `(rows, targets)`."""
         self._forget()
+        X = in_seconds(X)
         X, y = validate_data(
             self, X, y, dtype=np.float64, y_numeric=True, multi_output=True, ensure_min_samples=2
         )
@@ -87,7 +88,7 @@ class BayesianMLPClassifier(ClassifierMixin, BayesianMLP):  # type: ignore[misc]
     def fit(self, X: Any, y: Any) -> Self:
         """Sample the network for the table `X` and the labels `y`, which may be names."""
         self._forget()
-        X, y = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=2)
+        X, y = validate_data(self, in_seconds(X), y, dtype=np.float64, ensure_min_samples=2)
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
         if len(classes) < 2:

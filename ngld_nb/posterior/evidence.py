@@ -54,7 +54,8 @@ def mean_and_variance(law: Distribution) -> Tensor:
     with seeded(0):  # the same for every sample, so that only the law differs
         draws = torch.stack([spaced(drawn_from(law).flatten()) for _ in range(32)]).double()
     low, middle, high = draws.quantile(draws.new_tensor([0.16, 0.5, 0.84]), 0)
-    return torch.stack([middle, ((high - low) / 2).square()], 1)
+    variance = ((high - low) / 2).square().where(high > low, draws.var(0))
+    return torch.stack([middle, variance], 1)
 
 # %% ../../nbs/posterior/evidence.ipynb #a7ccc378
 @dataclass

@@ -40,6 +40,7 @@ from ngld_nb.posterior.outputs import (
 )
 from .samples import Samples
 from .tally import Tally, with_targets
+from .tangent import check_range
 from .turns import turn
 from ..target.batches import Inputs, Reader, parts_of, take
 from ..target.data import in_order
@@ -104,11 +105,18 @@ class Predictor:
     def _predict(
         self, x: Any, batch_size: int, sharpness: float, differentiable: bool = False
     ) -> Prediction:
-        with self._outputs(x, batch_size, differentiable) as (first, batches):
+        with self._outputs(x, batch_size, differentiable) as (first, raw):
+            batches = map(self._in_range, raw)
             if logits_of(self._likelihood, first) is not None:
                 return classes_from(batches, first, self._likelihood, self._samples, sharpness)
             outputs = joined([torch.cat(list(stacks)) for stacks in batches], 1)
             return numbers_from(outputs, self._likelihood, self._samples)
+
+    def _in_range(self, stacks: Iterator[Tensor]) -> Iterator[Tensor]:
+        first = self._samples[0]
+        for stack in stacks:
+            check_range(self._likelihood, first, stack.flatten(0, 1))
+            yield stack
 
     def _all_outputs(self, x: Any, batch_size: int, differentiable: bool = False) -> Tensor:
         with self._outputs(x, batch_size, differentiable) as (_, batches):
@@ -126,7 +134,7 @@ class Predictor:
                 yield inputs, rows
 
         with self._outputs(x, batch_size, batches_of=batches_of) as (_, batches):
-            one_by_one = map(in_turn.from_iterable, batches)
+            one_by_one = map(in_turn.from_iterable, map(self._in_range, batches))
             gather(evidence, ((outputs, carried.popleft()) for outputs in one_by_one))
         return evidence
 

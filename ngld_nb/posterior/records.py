@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['UNCALIBRATED', 'check_room', 'threads', 'inputs_vary', 'digests', 'new_run', 'new_samples', 'doubt_of_noise',
-           'spread_of', 'calibrate', 'finish']
+           'doubt_of_range', 'spread_of', 'calibrate', 'finish']
 
 # %% ../../nbs/posterior/records.ipynb #6db4a961
 import shutil
@@ -22,10 +22,12 @@ from .identity import architecture, behaviour, forms_of
 from .samples import Samples
 from .skill import lack_of_skill
 from .storage import Header, Run, Sample
+from .tangent import OutOfRange, check_range, output_of
 from ..target import Problem
 from ..target.energy import Target
+from ..target.likelihoods import Own
 from ..target.loaders import digest
-from ..target.network import evaluating
+from ..target.network import evaluating, with_rows
 from ..target.priors import VARIANCES, Weights
 
 # %% ../../nbs/posterior/records.ipynb #e224a101
@@ -133,6 +135,21 @@ def doubt_of_noise(target: Target, some: Sequence[Sample], run: Run) -> str | No
     )
 
 # %% ../../nbs/posterior/records.ipynb #467f53d7
+def doubt_of_range(target: Target, some: Sequence[Sample]) -> str | None:
+    """If these samples are linearised, and cannot predict the first rows."""
+    if "centre" not in some[0] or not isinstance(target.likelihood, Own):
+        return None
+    batch = target.data.examples[0]
+    try:
+        with evaluating(target.network.model):
+            for sample in some:
+                output = with_rows(output_of(target.network, sample, batch.inputs), batch.rows)
+                check_range(target.likelihood, sample, output.cpu())
+    except OutOfRange as error:
+        return str(error)
+    return None
+
+
 UNCALIBRATED = (
     "calibrate=True did nothing. It is for classes, and with this model, data or method it needs "
     "held-out rows: pass them as validation=."
@@ -166,9 +183,11 @@ def finish(problem: Problem, method: Method, state: State, samples: Samples, run
     forms = forms_of(problem.example.inputs)
     samples.header.behaviour = behaviour(problem.network, samples[0]["tensors"], forms)
     some = spread_of(samples, 40)
-    skill = lack_of_skill(target, some, target.validation, optimised=method.kind != "mcmc")
-    floor = doubt_of_noise(target, some, run) if method.kind == "mcmc" else None
-    doubts = method.complaint(state), skill, floor, calibrate(problem, method, samples, run)
+    doubts = [doubt_of_range(target, some)]
+    if not any(doubts):
+        skill = lack_of_skill(target, some, target.validation, optimised=method.kind != "mcmc")
+        floor = doubt_of_noise(target, some, run) if method.kind == "mcmc" else None
+        doubts = [method.complaint(state), skill, floor, calibrate(problem, method, samples, run)]
     run["warnings"] = [doubt for doubt in doubts if doubt]
     run["kept"] = len(samples)
     run["finished"] = True

@@ -128,7 +128,10 @@ def first_output(network: Network, inputs: Inputs, advice: str = "") -> Tensor:
         if "does not require grad" in str(error):
             advice = "A model that calls autograd.grad must do so within torch.enable_grad()."
         elif isinstance(inputs, tuple) and "positional argument" in str(error):
-            advice = "The last part of a row is taken for y. Weights for rows are not supported."
+            advice = (
+                "The last part of a row is taken for y. Weights for rows are not supported, and "
+                "nor is a PackedSequence: pass padded sequences, and pack them in the model."
+            )
         raise ValueError(
             f"The model fails on these inputs ({shapes}): {error}. "
             f"Check that they are what its forward takes. {advice}".strip()
