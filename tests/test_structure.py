@@ -161,6 +161,14 @@ def test_a_dead_relu_is_not_taken_for_padding(width):
         assert padded_columns(Network(model), x) == {}
 
 
+def test_nor_is_one_whose_kink_lies_just_above_the_commonest_value():
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 1))
+    model[0].weight.data, model[0].bias.data = torch.eye(2), torch.tensor([-0.5, 1.0])
+    apart = Network(model, lambda m, x: m[1:](x * m[0].weight.diagonal() + m[0].bias))
+    x = torch.stack([(torch.arange(20.0) - 14).clamp(min=0), torch.rand(20)], 1)
+    assert padded_columns(apart, x) == {}
+
+
 def two_heads(second):
     def both(model, x):
         features = model.trunk(x).tanh()
