@@ -199,6 +199,7 @@ website:
               - target/units.ipynb
               - target/preparation.ipynb
               - target/structure.ipynb
+              - target/padding.ipynb
               - target/formulas.ipynb
               - target/strays.ipynb
               - target/network.ipynb
@@ -279,6 +280,7 @@ website:
               - estimators/index.ipynb
               - estimators/columns.ipynb
               - estimators/ties.ipynb
+              - estimators/dates.ipynb
               - estimators/base.ipynb
           - section: Many chains
             contents:

@@ -122,7 +122,7 @@ def draw_score(ax: Axes, table: pd.DataFrame, score: str) -> None:
     ):
         look = LOOKS.get(label, Look(label, "#555555", "o"))
         ax.errorbar(value, place, xerr=2 * error, color=look.colour, marker=look.marker, ms=5)
-    ax.axvline(table[score].iloc[0], **TARGET)
+    ax.axvline(table[score].bfill().iloc[0], **TARGET)
     ax.set_yticks(range(len(table)), list(map(str, table.index)), parse_math=False)
     ax.set(xlabel=(TITLES | OTHER_TITLES).get(score, score), ylim=(len(table) - 0.5, -0.5))
     ax.locator_params(axis="x", nbins=4)

@@ -199,9 +199,9 @@ def test_a_tangent_that_leaves_the_likelihoods_range_is_explained_and_stops_no_o
     with pytest.warns(UserWarning, match="linearises the model") as doubts:
         post = quick(make, TRAIN, method="laplace", **options)
     assert len(doubts) == 1 and (post.draws(X) < 0).any()
-    for use in post.predict, post.diagnose:
+    for use in post.predict, post.diagnose, post.to_arviz:
         with pytest.raises(ValueError, match="Move any softplus, exp or softmax"):
             use(X)
     with pytest.warns(UserWarning, match="laplace has no scores"):
-        table = compare(make, TRAIN, test=TEST, ood=X, methods="ensemble,laplace", **options)
-    assert table.nll.isna().tolist() == [False, True]
+        table = compare(make, TRAIN, test=TEST, ood=X, methods="laplace,ensemble", **options)
+    assert table.nll.isna().tolist() == table.nll_diff.isna().tolist() == [True, False]

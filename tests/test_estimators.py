@@ -5,6 +5,7 @@ import pickle
 import joblib
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import torch
 from sklearn.base import clone
@@ -294,8 +295,27 @@ def test_dates_in_any_zone_and_durations_stand_beside_numbers():
         model.predict(x.assign(day=x.day.where(x.index > 0)))
 
 
-def test_an_older_pickle_goes_on_counting_ticks():
+@pytest.mark.filterwarnings("ignore:X (does not have valid|has) feature names")
+def test_a_date_means_the_same_in_any_kind_of_table():
     days, y = dated()
-    model = BayesianMLPRegressor(**SHORT).fit(days.astype("int64"), y)
-    del model._counts_seconds
-    assert pickle.loads(pickle.dumps(model)).score(days, y) > 0.9
+    seconds = days.astype("datetime64[s]")
+    forms = [
+        pl.DataFrame({"day": days.day.to_numpy().astype("datetime64[D]")}),
+        pl.DataFrame({"day": days.day.to_numpy().astype("datetime64[ms]")}),
+        list(seconds.to_numpy()),
+        seconds.astype("category"),
+        days,
+    ]
+    model = BayesianMLPRegressor(**SHORT).fit(forms[0], y)
+    assert model.score(forms[0], y) > 0.9
+    for form in forms[1:]:
+        np.testing.assert_allclose(model.predict(form), model.predict(forms[0]), atol=1e-9)
+
+
+def test_numbers_stand_for_the_training_tables_ticks_and_an_older_pickle_counts_those():
+    days, y = dated()
+    model = BayesianMLPRegressor(**SHORT).fit(days, y)
+    expected = model.predict(days)
+    np.testing.assert_array_equal(model.predict(days.astype("int64")), expected)
+    del model._ticks
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(days), expected)

@@ -191,11 +191,20 @@ def test_each_target_gets_its_own_slope_under_each_chains_noise(rows):
 
 
 def test_a_likelihood_that_ties_its_rows_together_sees_one_copy_of_them():
-    target = target_with(lambda f: distributions.Normal(f - f.mean(), 1.0))
+    with pytest.warns(UserWarning, match="depends on the other rows"):
+        target = target_with(lambda f: distributions.Normal(f - f.mean(), 1.0))
     outputs, targets = torch.randn(1, 7, 1), torch.randn(5, 7, 1)
     errors = targets - outputs
     expected = errors - errors.mean(1, keepdim=True)
     torch.testing.assert_close(slopes_for(target, outputs, None, targets)[:, 0], expected)
+
+
+@pytest.mark.parametrize("tie", [lambda f: f.cumsum(0), lambda f: f / f.abs().max().detach()])
+def test_predicting_with_such_a_likelihood_is_warned_of(tie):
+    post = Posterior(nn.Linear(4, 1), lambda f: distributions.Normal(tie(f), 1.0))
+    post.collect()
+    with pytest.warns(UserWarning, match="depends on the other rows"):
+        post.predict(X)
 
 
 def test_a_mean_that_one_heavy_tail_rules_is_pointed_out():

@@ -11,7 +11,7 @@ from torch import nn
 from ngld_nb import fit
 from ngld_nb.target import preparation
 from ngld_nb.target.network import Network
-from ngld_nb.target.structure import padded_columns
+from ngld_nb.target.padding import padding_in
 
 QUICK = {"steps": 600, "chains": 1, "samples": 20, "progress": False}
 GAUSSIAN = QUICK | {"likelihood": "gaussian"}
@@ -142,10 +142,10 @@ def test_padding_that_standardising_would_hide_is_warned_of(padding, is_there):
     values, there = 1 + 4 * torch.rand(100, 6), torch.arange(6) < torch.randint(2, 7, (100, 1))
     data = values.where(there, padding), (values.sin() * there).sum(1) / there.sum(1)
     options = GAUSSIAN | {"steps": 100}
-    with pytest.warns(UserWarning, match=f"ignores the value {padding} in column 2"):
+    with pytest.warns(UserWarning, match=f"singles out the value {padding} in column 2"):
         fit(deep_set(is_there), data, **options)
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "The model ignores")
+        warnings.filterwarnings("error", "The model singles")
         fit(deep_set(is_there), data, standardise=False, **options)
 
 
@@ -158,7 +158,7 @@ def test_a_dead_relu_is_not_taken_for_padding(width):
             for name in "abc"
         }
         model = Custom(lambda m, x: m.a(x[:, :1]) + m.b(x[:, 1:2]) + m.c(x[:, 2:]), **towers)
-        assert padded_columns(Network(model), x) == {}
+        assert padding_in(Network(model), x, torch.ones(3)) is None
 
 
 def test_nor_is_one_whose_kink_lies_just_above_the_commonest_value():
@@ -166,7 +166,31 @@ def test_nor_is_one_whose_kink_lies_just_above_the_commonest_value():
     model[0].weight.data, model[0].bias.data = torch.eye(2), torch.tensor([-0.5, 1.0])
     apart = Network(model, lambda m, x: m[1:](x * m[0].weight.diagonal() + m[0].bias))
     x = torch.stack([(torch.arange(20.0) - 14).clamp(min=0), torch.rand(20)], 1)
-    assert padded_columns(apart, x) == {}
+    assert padding_in(apart, x, torch.ones(2)) is None
+
+
+def padding_under(features, x):
+    return padding_in(Network(mlp(2), lambda m, x: m(features(x))), x, torch.ones(2))
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1, 1e4])
+@pytest.mark.parametrize(
+    "features", [torch.square, torch.abs, torch.cos, lambda x: x.sign() * x.abs().log1p()]
+)
+def test_nor_is_a_point_without_a_slope(features, scale):
+    x = scale * torch.randn(100, 2) * (torch.rand(100, 2) < 0.6)
+    assert padding_under(features, x) is None
+
+
+def test_nor_is_a_steep_slope():
+    x = 1e4 * (1 + torch.rand(100, 2)) * (torch.rand(100, 2) < 0.6)
+    assert padding_under(lambda x: (30 * x).sin(), x) is None
+
+
+def test_a_flag_for_a_missing_value_is_found_in_late_rows_too():
+    x = torch.rand(1000, 2)
+    x[700:, 1] = -1
+    assert padding_under(lambda x: x + (x == -1), x) == (1, -1)
 
 
 def two_heads(second):
@@ -178,11 +202,12 @@ def two_heads(second):
 
 
 @pytest.mark.filterwarnings("ignore:This posterior predicts no better")
-def test_a_head_that_last_layer_leaves_out_is_named():
+@pytest.mark.parametrize("params", ["last_layer", ["last_layer"]])
+def test_a_head_that_last_layer_leaves_out_is_named(params):
     x, options = torch.randn(40, 2), GAUSSIAN | {"steps": 100}
     model = two_heads(lambda m, features, x: m.b(features))
     with pytest.warns(UserWarning, match="takes b.weight, b.bias, but .* from a.weight"):
-        fit(model, (x, x), params="last_layer", **options)
+        fit(model, (x, x), params=params, **options)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "params=")
         fit(model, (x, x), params=["a", "b"], **options)

@@ -15,7 +15,7 @@ from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
 
-from .base import BayesianMLP, in_seconds, seed_from
+from .base import BayesianMLP, seed_from
 from .ties import originals, unrounded, warn_of_spike
 from ..metrics.inputs import Floats
 from ..posterior.sharpness import left_out, sharpness
@@ -34,13 +34,13 @@ class BayesianMLPRegressor(MultiOutputMixin, RegressorMixin, BayesianMLP):  # ty
         verbose: Whether to show a progress bar.
 
     Attributes:
-        posterior_: The `Posterior`, which takes the same X.
+        posterior_: The `Posterior`, which takes the same X, but with any dates as numbers.
     """
 
     def fit(self, X: Any, y: Any) -> Self:
         """Sample the network for the table `X`, and `y` `(rows,)` or `(rows, targets)`."""
         self._forget()
-        X = in_seconds(X)
+        X = self._without_dates(X)
         X, y = validate_data(
             self, X, y, dtype=np.float64, y_numeric=True, multi_output=True, ensure_min_samples=2
         )
@@ -76,7 +76,8 @@ class BayesianMLPClassifier(ClassifierMixin, BayesianMLP):  # type: ignore[misc]
 
     Attributes:
         classes_: The labels, sorted.
-        posterior_: The `Posterior`, which takes the same X. Its classes are places in `classes_`.
+        posterior_: The `Posterior`, which takes the same X, but with any dates as numbers.
+            Its classes are places in `classes_`.
         sharpness_: The power to which `predict_proba` raises the posterior's probabilities.
     """
 
@@ -88,7 +89,8 @@ class BayesianMLPClassifier(ClassifierMixin, BayesianMLP):  # type: ignore[misc]
     def fit(self, X: Any, y: Any) -> Self:
         """Sample the network for the table `X` and the labels `y`, which may be names."""
         self._forget()
-        X, y = validate_data(self, in_seconds(X), y, dtype=np.float64, ensure_min_samples=2)
+        X = self._without_dates(X)
+        X, y = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=2)
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
         if len(classes) < 2:

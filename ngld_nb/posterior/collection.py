@@ -38,6 +38,7 @@ from .predictor import Predictor
 from .samples import PathLike, Samples
 from .storage import Header, Run
 from .tally import targets_in
+from .tangent import check_range
 from .thinning import thinned_samples
 from .weights import values_of
 from ..target.batches import reader_for
@@ -207,7 +208,9 @@ class Posterior(Predictor):
     def to_arviz(self, x: Any, y: Any = None, batch_size: int = 1024) -> Any:
         """The outputs at `x`, for ArviZ. With the training rows and their targets, also for LOO."""
         y = targets_in(x, y, self._samples.header.reader)
-        groups = groups_of(self._all_outputs(x, batch_size), y, self._likelihood, self._samples)
+        outputs = self._all_outputs(x, batch_size)
+        check_range(self._likelihood, self._samples[0], outputs.flatten(0, 1))
+        groups = groups_of(outputs, y, self._likelihood, self._samples)
         return as_tree(groups, self._samples)
 
     def diagnose(self, x: Any, batch_size: int = 1024, *, y: Any = None) -> Diagnosis:

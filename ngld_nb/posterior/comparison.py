@@ -124,12 +124,13 @@ def mean_and_error(values: Floats) -> tuple[Floats, Floats]:
 
 
 def tabulated(runs: Mapping[str, list[pd.DataFrame]]) -> pd.DataFrame:
-    """From each label's runs, one for each seed. Differences are from the first label."""
+    """From each label's runs, one for each seed. Differences are from the first with scores."""
     widest = max((run for own in runs.values() for run in own), key=lambda run: run.shape[1])
     scores = widest.columns.drop("seconds")
     values = np.array([[run.reindex(columns=scores) for run in own] for own in runs.values()])
     mean, error = mean_and_error(values)
-    difference, its_error = mean_and_error(values - values[0])
+    first = np.isnan(mean).all(1).argmin()
+    difference, its_error = mean_and_error(values - values[first])
     columns = dict(zip(scores, mean.T, strict=True))
     columns["seconds"] = np.array([[run.seconds[0] for run in own] for own in runs.values()]).mean(
         1
@@ -153,7 +154,8 @@ def compare(
 
     It has each score, such as `nll`, and the `seconds` that a fit took. Then come each score's
     standard error, `nll_se`; its difference from the first method's, `nll_diff`; and the standard
-    error of that, `nll_diff_se`. `ngld_nb.plots.plot_comparison` draws it.
+    error of that, `nll_diff_se`. A method that fails has NaN, and does not count as the first.
+    `ngld_nb.plots.plot_comparison` draws it.
 
     Args:
         make_model: As for `fit`.

@@ -47,7 +47,13 @@ from ..target.data import in_order
 from ..target.heads import is_transformed
 from ..target.likelihoods import Likelihood
 from ..target.network import Forward, Network, evaluating, first_output, with_rows
-from ..target.probes import UNREPEATABLE, refuse_hidden_weights, refuse_probabilities, repeats
+from ngld_nb.target.probes import (
+    UNREPEATABLE,
+    refuse_hidden_weights,
+    refuse_probabilities,
+    repeats,
+    warn_of_tied_rows,
+)
 
 # %% ../../nbs/posterior/predictor.ipynb #a1f6e8e8
 def try_out(samples: Samples, likelihood: Likelihood, network: Network, inputs: Inputs) -> None:
@@ -175,5 +181,6 @@ class Predictor:
         within_func = any(map(is_transformed, parts_of(few).values()))  # no check can run there
         if self._tried is not self.model and not within_func:
             try_out(self._samples, self._likelihood, network, few)
+            warn_of_tied_rows(self._likelihood, first)
             self._tried = self.model
         return first

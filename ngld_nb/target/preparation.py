@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['is_table', 'first_units', 'checked_law', 'usual_batch_size', 'Scaling', 'Prepared', 'settle_x', 'share_scales',
            'in_units', 'scaling_for', 'warn_of_large_inputs', 'warn_of_angles', 'warn_of_gaps', 'warn_of_gate',
-           'warn_of_padding', 'without_offsets', 'as_begun', 'settle_y', 'spread_of_y', 'for_formula', 'prepare',
-           'held_out']
+           'without_offsets', 'as_begun', 'settle_y', 'spread_of_y', 'for_formula', 'prepare', 'held_out']
 
 # %% ../../nbs/target/preparation.ipynb #59e512bf
 import math
@@ -25,6 +24,7 @@ from .formulas import formula_of, warn_of_formula
 from .gaps import Spread
 from .likelihoods import IGNORED, Likelihood, has_labels, shape_of, unchecked
 from .network import Network, first_output, with_rows
+from .padding import warn_of_padding
 from ngld_nb.target.probes import (
     code_columns,
     large_values_reach_a_layer,
@@ -34,7 +34,7 @@ from ngld_nb.target.probes import (
 )
 from .sparse_columns import column_scales, is_read_by_a_layer
 from .strays import warn_of_codes, warn_of_stray_targets, warn_of_unshifted_labels
-from .structure import carries_inputs, is_gated, offset_columns, padded_columns
+from .structure import carries_inputs, is_gated, offset_columns
 from .units import Moments, Units, robust_pooled, shared_axes
 
 # %% ../../nbs/target/preparation.ipynb #a6892ee0
@@ -201,19 +201,6 @@ def warn_of_gate(network: Network, batch: Batch) -> None:
             "data's own units, pass standardise=False and a prior, such as prior=1.",
             stacklevel=2,
         )
-
-
-def warn_of_padding(network: Network, table: Tensor, scalable: Tensor) -> None:
-    """For a `table` that is not yet standardised, and whose `scalable` columns will be."""
-    for column, value in padded_columns(network, table[:256]).items():
-        if scalable[column]:
-            warnings.warn(
-                f"The model ignores the value {value:g} in column {column} of x, as if it were "
-                "padding. But fit standardises that column, so the model no longer finds it there. "
-                "Pass standardise=False, and scale the other values yourself.",
-                stacklevel=2,
-            )
-            return
 
 
 def without_offsets(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FAILURES', 'LARGE', 'UNREPEATABLE', 'as_floats', 'needed_floats', 'numeric_columns', 'code_columns', 'is_large',
            'large_values_reach_a_layer', 'output_range', 'sums_to_one', 'refuse_probabilities', 'agree', 'repeats',
-           'refuse_hidden_weights', 'follows_batches', 'statistics_of', 'learners']
+           'refuse_hidden_weights', 'ties_rows', 'warn_of_tied_rows', 'follows_batches', 'statistics_of', 'learners']
 
 # %% ../../nbs/target/probes.ipynb #19bd32dd
 import warnings
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from .batches import Inputs, is_sparse, mapped, tensors_in
 from .heads import last_layer, names_in, watching, wild
+from .likelihoods import Likelihood, Own, log_density, unchecked
 from .loaders import seeded
 from .masks import looks_masked
 from .network import Network, evaluating
@@ -188,6 +189,31 @@ def refuse_hidden_weights(network: Network, names: Collection[str], inputs: Inpu
             "The model reaches some weights through a list or an alias of its own, so other values "
             "cannot be put in their place. Read each as an attribute, or from an nn.ParameterList, "
             "and pass a recurrent model without torch.jit."
+        )
+
+# %% ../../nbs/target/probes.ipynb #867e3214
+def ties_rows(likelihood: Likelihood, output: Tensor) -> bool:
+    """Whether a row's distribution depends on the other rows of `output`."""
+    if not isinstance(likelihood, Own) or output.ndim == 0 or len(output) < 4:
+        return False
+    output, noise = output.detach().cpu(), torch.ones(())
+    with suppress(*FAILURES), unchecked(), seeded(0):
+        law = likelihood(output, noise)
+        y = law.sample()
+        halves = zip(output.tensor_split(2), y.tensor_split(2), strict=True)
+        apart = [log_density(likelihood(half, noise), its_y) for half, its_y in halves]
+        return not agree(log_density(law, y), torch.cat(apart), 1e-3)
+    return False
+
+
+def warn_of_tied_rows(likelihood: Likelihood, output: Tensor) -> None:
+    """If it does."""
+    if ties_rows(likelihood, output):
+        warnings.warn(
+            "likelihood gives each row a distribution that depends on the other rows, as "
+            "f - f.mean() or f.softmax(0) would. It is called on batches, and on many samples' "
+            "rows at once, so the predictions are wrong. Put rows that belong together into one.",
+            stacklevel=2,
         )
 
 # %% ../../nbs/target/probes.ipynb #8a2062cc

@@ -29,6 +29,7 @@ from ngld_nb.target.probes import (
     refuse_hidden_weights,
     refuse_probabilities,
     repeats,
+    warn_of_tied_rows,
 )
 from .starts import Maker, check_twins
 from .structure import zeroed
@@ -60,7 +61,8 @@ def check_model(
 ) -> None:
     """Raise if the model cannot give an energy. It must be in evaluation mode."""
     check_odd_weights(network, sampled)
-    if not is_sound(likelihood, first_output(network, inputs, "Does it need standardise=False?")):
+    output = first_output(network, inputs, "Does it need standardise=False?")
+    if not is_sound(likelihood, output):
         raise ValueError(
             "The model's output is NaN or infinite before any sampling. Check its weights, and "
             "whether it needs its inputs as they are, with standardise=False. A mask of -inf "
@@ -69,6 +71,7 @@ def check_model(
     if not repeats(network, inputs):
         raise ValueError(UNREPEATABLE)
     refuse_hidden_weights(network, sampled, inputs)
+    warn_of_tied_rows(likelihood, output)
     if likelihood.takes_logits:
         refuse_probabilities(network, inputs, classes=likelihood.axis is not None)
     if not reaches_output(network, sampled, inputs):
@@ -116,11 +119,13 @@ def sampled_weights(
 ) -> tuple[Network, list[str]]:
     """The first chain's model, checked, and the names of the weights to sample."""
     network = scout if maker.trained else maker(0, inputs)
+    params = [params] if isinstance(params, str) else params
+    asked = None if params is None else list(params)
     with evaluating(network.model):
         first_output(network, inputs, "Does it need standardise=False?")
-        sampled = chosen_weights(network, params, inputs)
+        sampled = chosen_weights(network, asked, inputs)
         check_model(network, likelihood, sampled, inputs)
-        if isinstance(params, str) and params.strip() == "last_layer":
+        if any(name.strip() == "last_layer" for name in asked or []):
             warn_of_other_heads(network, sampled, inputs)
     if not maker.trained:
         check_twins(network, scout, sampled, inputs)
