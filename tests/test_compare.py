@@ -205,3 +205,4 @@ def test_a_tangent_that_leaves_the_likelihoods_range_is_explained_and_stops_no_o
     with pytest.warns(UserWarning, match="laplace has no scores"):
         table = compare(make, TRAIN, test=TEST, ood=X, methods="laplace,ensemble", **options)
     assert table.nll.isna().tolist() == table.nll_diff.isna().tolist() == [True, False]
+    assert plot_comparison(table, "nll").axes[0].lines[-1].get_xdata()[0] == table.nll["ensemble"]

@@ -22,10 +22,9 @@ from .identity import architecture, behaviour, forms_of
 from .samples import Samples
 from .skill import lack_of_skill
 from .storage import Header, Run, Sample
-from .tangent import OutOfRange, check_range, output_of
+from .tangent import OutOfRange, check_range, may_leave_range, output_of
 from ..target import Problem
 from ..target.energy import Target
-from ..target.likelihoods import Own
 from ..target.loaders import digest
 from ..target.network import evaluating, with_rows
 from ..target.priors import VARIANCES, Weights
@@ -137,7 +136,7 @@ def doubt_of_noise(target: Target, some: Sequence[Sample], run: Run) -> str | No
 # %% ../../nbs/posterior/records.ipynb #467f53d7
 def doubt_of_range(target: Target, some: Sequence[Sample]) -> str | None:
     """If these samples are linearised, and cannot predict the first rows."""
-    if "centre" not in some[0] or not isinstance(target.likelihood, Own):
+    if not may_leave_range(target.likelihood, some[0]):
         return None
     batch = target.data.examples[0]
     try:

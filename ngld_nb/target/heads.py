@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['watching', 'layers_called', 'names_in', 'is_transformed', 'elusive_layers', 'reaches_output', 'last_layer',
-           'chosen_weights', 'wild', 'calls_of', 'Shortcut', 'ids_in', 'heads', 'shortcut']
+           'chosen_weights', 'wild', 'all_wild', 'calls_of', 'Shortcut', 'ids_in', 'heads', 'shortcut']
 
 # %% ../../nbs/target/heads.ipynb #c7137b58
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -127,6 +127,11 @@ def wild(network: Network, names: Iterable[str], size: float) -> Tensors:
             noise = torch.randn(own.shape, generator=generator, device="cpu")
             moved[name] = own + size * noise.to(own)
     return moved
+
+
+def all_wild(network: Network, size: float) -> Tensors:
+    """Every weight, moved so."""
+    return wild(network, names_in(network, network.model.parameters()), size)
 
 
 def calls_of(network: Network, head: nn.Module, tensors: Tensors, inputs: Inputs) -> list[Any]:

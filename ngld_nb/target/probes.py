@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from .batches import Inputs, is_sparse, mapped, tensors_in
-from .heads import last_layer, names_in, watching, wild
+from .heads import all_wild, last_layer, names_in, watching, wild
 from .likelihoods import Likelihood, Own, log_density, unchecked
 from .loaders import seeded
 from .masks import looks_masked
@@ -54,11 +54,10 @@ def numeric_columns(network: Network, table: Tensor) -> Tensor | None:
     """Whether the output has a gradient in each column; `None` if the model refuses floats."""
     generator = torch.Generator().manual_seed(0)
     small = 0.9 * torch.rand(table.shape, generator=generator, device="cpu")
-    weights = names_in(network, network.model.parameters())
     for values in (small, table):
         x = values.to(network.like, copy=True).requires_grad_()
         with suppress(*FAILURES), torch.enable_grad():
-            output = network(wild(network, weights, 0.01), x)
+            output = network(all_wild(network, 0.01), x)
             if not output.requires_grad:
                 return torch.zeros(x.shape[1], dtype=torch.bool)
             mix = torch.randn(output.shape, generator=generator, device="cpu").to(output)
@@ -73,7 +72,7 @@ LARGE = 30.0  # a root mean square that a new layer cannot take
 def code_columns(network: Network, table: Tensor, numeric: Tensor) -> Tensor:
     """Whether the model uses each column, though it is not `numeric`."""
     x = table.to(network.like)
-    moved = wild(network, names_in(network, network.model.parameters()), 0.01)
+    moved = all_wild(network, 0.01)
     output, codes = network(moved, x), torch.zeros_like(numeric)
 
     def matter(columns: Tensor) -> bool:
