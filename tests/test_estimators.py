@@ -312,6 +312,27 @@ def test_a_date_means_the_same_in_any_kind_of_table():
         np.testing.assert_allclose(model.predict(form), model.predict(forms[0]), atol=1e-9)
 
 
+@pytest.mark.filterwarnings("ignore:X (does not have valid|has) feature names")
+def test_dates_and_durations_may_be_objects():
+    days, y = dated()
+    x = days.assign(age=days.day - days.day[0], a=np.arange(60) % 3)
+    forms = [
+        x.assign(day=x.day.dt.date),
+        x.assign(day=x.day.dt.to_period("D")),
+        x.assign(day=x.day.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo").astype(object)),
+        x.to_numpy(),
+        [[day.date(), age.to_pytimedelta(), a] for day, age, a in x.itertuples(index=False)],
+        np.array([[day.to_numpy(), age.to_numpy(), a] for day, age, a in x.to_numpy()], object),
+    ]
+    expected = BayesianMLPRegressor(**SHORT).fit(x, y)
+    for form in forms:
+        np.testing.assert_allclose(expected.predict(form), expected.predict(x), atol=1e-9)
+    model = BayesianMLPRegressor(**SHORT).fit(forms[0], y)
+    assert model.score(x, y) > 0.9
+    with pytest.raises(ValueError, match="NaN"):
+        model.predict(forms[0].assign(day=[None, *forms[0].day[1:]]))
+
+
 def test_numbers_stand_for_the_training_tables_ticks_and_an_older_pickle_counts_those():
     days, y = dated()
     model = BayesianMLPRegressor(**SHORT).fit(days, y)

@@ -15,14 +15,28 @@ import pandas as pd
 from numpy.typing import NDArray
 
 # %% ../../nbs/estimators/dates.ipynb #c0d8c9e8
+def _typed(column: NDArray[Any]) -> NDArray[Any]:
+    """`column`, with NumPy's type for dates or durations if it holds them as objects."""
+    if column.dtype != object:
+        return column
+    match pd.api.types.infer_dtype(column):
+        case "date" | "datetime" | "datetime64":
+            return np.asarray(pd.to_datetime(column, utc=True).tz_localize(None))
+        case "period":
+            return np.asarray(pd.PeriodIndex(column).to_timestamp())
+        case "timedelta" | "timedelta64":
+            return np.asarray(pd.to_timedelta(column))
+    return column
+
+
 def columns_of(X: Any) -> dict[Any, NDArray[Any]]:
-    """By name, or in an array by place. Empty for an array that holds no dates or durations."""
+    """By name, or in an array by place. Empty for an array of numbers."""
     frame = nw.from_native(X, pass_through=True)
     if isinstance(frame, nw.DataFrame):
-        return {column.name: column.to_numpy() for column in frame.iter_columns()}
+        return {column.name: _typed(column.to_numpy()) for column in frame.iter_columns()}
     array = np.asarray(X)
-    is_dated = array.ndim == 2 and array.dtype.kind in "mM"
-    return dict(enumerate(array.T)) if is_dated else {}
+    may_be_dated = array.ndim == 2 and array.dtype.kind in "mMO"
+    return dict(enumerate(map(_typed, array.T))) if may_be_dated else {}
 
 
 def tick_of(column: NDArray[Any]) -> float:
