@@ -332,6 +332,7 @@ website:
           - section: The benchmark
             contents:
               - studies/bnn/blocks.ipynb
+              - studies/bnn/members.ipynb
               - studies/bnn/runner.ipynb
               - studies/bnn/sweeps.ipynb
               - studies/bnn/speed.ipynb

@@ -8,7 +8,7 @@ __all__ = ['MAX_HALVINGS', 'BATCH', 'Draws', 'compared', 'sampled', 'reference',
 
 # %% ../../../nbs/studies/bnn/draws.ipynb #2a7b2962
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, count
 
 import numpy as np
@@ -24,8 +24,8 @@ from ...chains.streams import initial_weights
 from ...chains.swag import fit_swag
 from ...chains.target import block_outputs
 from ...methods.swag import Swag
-from .blocks import KSD_SETS, Block, joint
-from .config import VARIATIONS, Config, Variation
+from .blocks import KSD_SETS, Block, Weights, joint
+from .config import FULL_ENSEMBLE, VARIATIONS, Config, Variation
 
 # %% ../../../nbs/studies/bnn/draws.ipynb #314d7256
 @dataclass
@@ -36,6 +36,7 @@ class Draws:
     functions: Tensor  # (samples, test points)
     moments: tuple[Tensor, Tensor] | None = None
     details: dict[str, float] = field(default_factory=dict)
+    members: Weights | None = None  # of an ensemble that may yet grow
 
 
 def compared(config: Config, samples: int) -> list[int]:
@@ -100,8 +101,7 @@ def reference(block: Block) -> Iterator[Draws]:
 BATCH = 32
 
 
-def ensembles(block: Block) -> Iterator[Draws]:
-    """Deep ensembles."""
+def _members_from(first: int, block: Block) -> Tensor:
     c, sets = block.config, block.target
     way = VARIATIONS.get(c.variation, Variation())
     x, y = (part.repeat_interleave(c.samples, 0) for part in (sets.x, sets.y))
@@ -113,11 +113,24 @@ def ensembles(block: Block) -> Iterator[Draws]:
         x, y = x.take_along_dim(rows[..., None], 1), y.take_along_dim(rows, 1)
         epochs *= n // BATCH
         noise_std *= (BATCH / n) ** 0.5
-    target = joint(x, y, sets.one_stream, noise_std=noise_std, prior_std=way.prior_std)
-    start = initial_weights(target, block.seed, std=way.init_std)
-    w = adam(target, start, lr=np.repeat(block.steps, c.samples), epochs=epochs, seed=block.seed)
-    for i, members in enumerate(w.split(c.samples)):
-        yield _from_weights(block, i, members)
+    ids = range(first, len(y))
+    model = {"noise_std": noise_std, "prior_std": way.prior_std}
+    target = joint(x[first:], y[first:], sets.one_stream, **model)
+    start = initial_weights(target, block.seed, ids, std=way.init_std)
+    rates = np.repeat(block.steps, c.samples)[first:]
+    return adam(target, start, lr=rates, epochs=epochs, seed=block.seed, chain_ids=ids)
+
+
+def ensembles(block: Block) -> Iterator[Draws]:
+    """Deep ensembles."""
+    size = block.config.samples
+    w = _members_from(0, block) if block.trained is None else torch.tensor(block.trained[:size])
+    if len(w) < size:
+        w = torch.cat([w, _members_from(len(w), block)])
+    may_grow = size < FULL_ENSEMBLE and not block.target.one_stream
+    for i, members in enumerate(w.split(size)):
+        draws = _from_weights(block, i, members)
+        yield replace(draws, members=members.numpy()) if may_grow else draws
 
 
 def dropouts(block: Block) -> Iterator[Draws]:

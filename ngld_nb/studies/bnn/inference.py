@@ -74,15 +74,16 @@ def _scored(fit: Fit, data: TrainingSet, draws: Draws) -> Scored:
         if scores.isfinite().all():
             profile = ksd_profile(draws.weights, scores, LENGTHSCALES)
             entry["ksd"] = [float(f"{v:.7g}") for v in profile]
+    members = {} if draws.members is None else {"members": draws.members}
     if fit.number:
-        return entry, {}
+        return entry, members
     functions = draws.functions.cpu().numpy()
     entry["band"] = _band(data.x_test, arrays["latent"])
     if config.method == "hmc":
         entry |= _rhat(functions)
     arrays["weights"] = draws.weights.cpu().numpy()
     arrays["functions"] = functions[compared(config, len(functions))]
-    return entry, arrays
+    return entry, arrays | members
 
 
 def score(block: Block) -> list[Scored]:

@@ -25,7 +25,7 @@ from ...runs.runner import Stage, Work, complete
 from ...runs.settings import PathLike, Settings
 from ...runs.store import Record, Store
 from ...runs.workers import Job
-from .blocks import Block, Fit, in_blocks
+from .blocks import Block, Fit, Weights, in_blocks
 from ngld_nb.studies.bnn.config import (
     REVISION,
     VARIATIONS,
@@ -35,15 +35,18 @@ from ngld_nb.studies.bnn.config import (
     configure,
 )
 from .inference import Scored, score
+from .members import keep_members, stored_members
 from .problems import training_set
 from .scores import headline, kept
 
 # %% ../../../nbs/studies/bnn/runner.ipynb #aa9814b0
-def _fit(fits: tuple[Fit, ...], device: str) -> tuple[list[Scored], Record]:
+def _fit(
+    fits: tuple[Fit, ...], device: str, trained: Weights | None
+) -> tuple[list[Scored], Record]:
     """On a worker: each fit's entry and arrays, and what made them."""
     chosen = pick_device(device)
     with repeatable(threads=1, device=chosen):
-        return score(Block(fits, str(chosen))), provenance(chosen)
+        return score(Block(fits, str(chosen), trained)), provenance(chosen)
 
 
 def with_sets(record: Record, sets: Record) -> Record:
@@ -123,10 +126,13 @@ def fit_jobs(
     """A named job for each block of the `missing` training sets."""
 
     def job(fits: tuple[Fit, ...], name: str) -> Job:
-        results, origin = yield partial(_fit, fits, device)
+        trained = None if is_batched(device) else stored_members(store, fits[0])
+        results, origin = yield partial(_fit, fits, device, trained)
         by_config: dict[Config, dict[int, Scored]] = defaultdict(dict)
-        for fit, result in zip(fits, results, strict=True):
-            by_config[fit.config][fit.number] = result
+        for fit, (entry, arrays) in zip(fits, results, strict=True):
+            if "members" in arrays:
+                keep_members(store, fit, arrays.pop("members"))
+            by_config[fit.config][fit.number] = entry, arrays
         for config, scored in by_config.items():
             _add(store, config, scored, origin)
         progress.advance(len(fits) * seconds(fits[0].config), name, pause=10)
