@@ -151,3 +151,15 @@ def test_a_small_ensemble_cannot_contradict_claim_4():
     for record in ensembles:
         record["cuts"] = {"samples": 20}
     assert verdicts(records)[4] == "inconclusive"
+
+
+def test_claim_10_is_contradicted_by_two_problems_with_full_ensembles():
+    records = world(the_opposite, sets=1)
+    for small, verdict in [
+        ("af1", "contradicted"),
+        ("af4", "contradicted"),
+        ("af2", "inconclusive"),
+    ]:
+        for config in expand({"problem": small, "method": "ensemble"}):
+            records[config.name]["cuts"] = {"samples": 20}
+        assert verdicts(records, [10]) == {10: verdict}

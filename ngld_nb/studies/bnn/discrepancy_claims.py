@@ -44,20 +44,21 @@ def spaces_differ(e: Evidence) -> Finding:
 
 def closest_to_hmc(problems: list[Evidence]) -> Finding:
     """Claim 10: SVRG or an ensemble is nearest to HMC in function space, on most problems."""
-    nearest = {}
+    parts: list[Truth] = []
+    named = []
     for e in problems:
         cells = e.compared([*ALL, "hmc"]).query("method != 'hmc'").dropna(subset="mmd_functions")
         if cells.empty:
             raise NotRun("HMC could not be tuned, so there is no reference.")
-        nearest[PROBLEMS[e.view.problem].label] = cells.iloc[cells.mmd_functions.argmin()]
-    sound = [e.cells(["hmc"]).q2.iloc[0] > 0 for e in problems]
-    small = any(e.cells(["ensemble"]).cuts.any() for e in problems)
-    parts: list[Truth] = []
-    named = []
-    for (problem, cell), trusted in zip(nearest.items(), sound, strict=True):
+        cell = cells.iloc[cells.mmd_functions.argmin()]
         wins = cell.method.endswith(("svrg", "ensemble"))
-        parts.append(wins if trusted and (wins or not small) else None)
-        named.append(f"{cell.series} on {problem}" + ("" if trusted else ", where HMC's Q² < 0"))
+        doubt = ""
+        if not e.cells(["hmc"]).q2.iloc[0] > 0:
+            doubt = ", where HMC's Q² < 0"
+        elif not wins and e.cells(["ensemble"]).cuts.any():
+            doubt = ", whose ensembles are small"
+        parts.append(None if doubt else wins)
+        named.append(f"{cell.series} on {PROBLEMS[e.view.problem].label}{doubt}")
     return Finding(at_least(3, parts), f"Closest: {'; '.join(named)}")
 
 # %% ../../../nbs/studies/bnn/discrepancy_claims.ipynb #bf909c21
