@@ -200,6 +200,7 @@ website:
               - target/preparation.ipynb
               - target/structure.ipynb
               - target/padding.ipynb
+              - target/own_scales.ipynb
               - target/formulas.ipynb
               - target/strays.ipynb
               - target/network.ipynb
@@ -280,6 +281,7 @@ website:
               - estimators/index.ipynb
               - estimators/columns.ipynb
               - estimators/ties.ipynb
+              - estimators/skew.ipynb
               - estimators/dates.ipynb
               - estimators/base.ipynb
           - section: Many chains

@@ -1,6 +1,7 @@
 """The estimators as scikit-learn's users meet them. The runs are short, so none is a benchmark."""
 
 import pickle
+import warnings
 
 import joblib
 import numpy as np
@@ -340,3 +341,32 @@ def test_numbers_stand_for_the_training_tables_ticks_and_an_older_pickle_counts_
     np.testing.assert_array_equal(model.predict(days.astype("int64")), expected)
     del model._ticks
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(days), expected)
+
+
+def warned(words, call):
+    with warnings.catch_warnings(record=True, action="always") as raised:
+        call()
+    return any(words in str(warning.message) for warning in raised)
+
+
+def test_dates_whose_unit_is_unknown_are_pointed_out():
+    days, y = dated()
+    on_numbers = BayesianMLPRegressor(**SHORT).fit(days.astype("int64"), y)
+    on_dates = BayesianMLPRegressor(**SHORT).fit(days, y)
+    assert warned("held numbers in training", lambda: on_numbers.predict(days))
+    assert not warned("held numbers in training", lambda: on_dates.predict(days))
+    frame = pl.DataFrame({"day": days.day.to_numpy(), "a": y})
+    model = BayesianMLPRegressor(**SHORT).fit(frame, y)
+    assert warned("column 'day' of x is a Datetime", lambda: model.posterior_.predict(frame))
+    assert not warned("column 'day'", lambda: model.predict(frame))
+
+
+@pytest.mark.parametrize("explained", [False, True])
+def test_a_long_tail_is_pointed_out_unless_the_inputs_explain_it(explained):
+    generator = np.random.default_rng(0)
+    x, noise = generator.normal(size=(200, 2)), generator.normal(size=200)
+    cost = np.exp(x[:, 0] + noise / 20 if explained else noise)
+    y = np.c_[x[:, 1] + noise, cost]
+    assert pd.Series(cost).skew() > 2
+    model = BayesianMLPRegressor(steps=2000, random_state=0)
+    assert warned("long upper tail", lambda: model.fit(x, y)) != explained

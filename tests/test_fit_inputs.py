@@ -429,7 +429,12 @@ def last(values, value):
         ),
         (lambda: mlp(5), (X, Y), {}, r"fails on these inputs \(x: \(200, 4\)"),
         (lambda: Custom(lambda m, x: m.net(x).detach(), net=mlp()), (X, Y), {}, "no gradient"),
-        (lambda: Custom(lambda m, x: m.net(x.log()), net=mlp()), (X.abs(), Y), {}, "standardise="),
+        (
+            lambda: Custom(lambda m, x: m.net(x) * x[:, :1].log(), net=mlp()),
+            (X.abs(), Y),
+            {},
+            "standardise=",
+        ),
         (two_inputs, ([LEFT, LEFT], Y), {}, "as a tuple"),
         (mlp, TensorDataset(X), {}, "must be a pair"),
         (mlp, Batch(X), {}, "must be a pair"),

@@ -232,3 +232,21 @@ def test_a_stored_laplace_posterior_is_still_linearised():
     post = Posterior.load(ROOT / "tests/formats/v2-laplace.pt", mlp())
     expected = torch.tensor([[0.089, 11.449], [-10.505, -1.098]])
     torch.testing.assert_close(post.draws(torch.ones(1, 4))[0, :, 0], expected, rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_dropout_takes_weight_norm_and_never_switches_a_layer_off(channels):
+    def make():
+        norm = nn.utils.parametrizations.weight_norm
+        convolutions = norm(nn.Conv1d(channels, 2, 3, padding=1)), nn.Conv1d(2, 2, 1, groups=2)
+        return nn.Sequential(*convolutions, norm(nn.Conv1d(2, 4, 1)), nn.Flatten(), head())
+
+    def head():
+        return nn.Linear(16 // channels, 2)
+
+    x = X.reshape(len(X), channels, -1)
+    post = quick(make, (x, Y), method="dropout", dropout=0.3, samples=30)
+    assert post.predict(x).report(Y)["accuracy"] > 0.9
+    samples = [sample["tensors"] for sample in post._samples]
+    cut = {name for tensors in samples for name, w in tensors.items() if (w == 0).any()}
+    assert cut == {"2.parametrizations.weight.original1", "4.weight"}

@@ -16,6 +16,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
 
 from .base import BayesianMLP, seed_from
+from .skew import warn_of_long_tail
 from .ties import originals, unrounded, warn_of_spike
 from ..metrics.inputs import Floats
 from ..posterior.sharpness import left_out, sharpness
@@ -34,7 +35,8 @@ class BayesianMLPRegressor(MultiOutputMixin, RegressorMixin, BayesianMLP):  # ty
         verbose: Whether to show a progress bar.
 
     Attributes:
-        posterior_: The `Posterior`, which takes the same X, but with any dates as numbers.
+        posterior_: The `Posterior`, which takes the same X, but with any dates as counts of the
+            training table's unit of time. For Python's objects, that is the microsecond.
     """
 
     def fit(self, X: Any, y: Any) -> Self:
@@ -51,6 +53,7 @@ class BayesianMLPRegressor(MultiOutputMixin, RegressorMixin, BayesianMLP):  # ty
         targets = unrounded(targets[rows], np.random.default_rng(seed))
         y = targets.reshape(len(rows), *y.shape[1:])
         self._sample(X[rows], y, "robust", 2 * targets.shape[1], seed)
+        warn_of_long_tail(self.posterior_, X[rows], targets)
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Floats | tuple[Floats, Floats]:

@@ -22,7 +22,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ..checks import whole
 from .columns import Columns, network
-from .dates import counted, ticks_of
+from .dates import counted, ticks_of, warn_of_new_dates
 from ..metrics.inputs import Floats
 from ..posterior import fit
 from ..posterior.records import threads
@@ -136,6 +136,8 @@ class BayesianMLP(BaseEstimator):  # type: ignore[misc]
 
     def _predictions(self, X: Any) -> Iterator[Any]:
         check_is_fitted(self)
+        if "_ticks" in vars(self):
+            warn_of_new_dates(X, self._ticks)
         X = validate_data(self, counted(X, self._ticks), dtype=np.float64, reset=False)
         for start in range(0, len(X), 4096):
             yield self.posterior_.predict(X[start : start + 4096], batch_size=4096)

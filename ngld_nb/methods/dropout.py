@@ -21,13 +21,23 @@ def matrices_to_mask(target: Target) -> list[str]:
     network = target.network
     with evaluating(network.model):
         layers = layers_called(network, target.data.examples[0].inputs)
-    in_order = [name for layer in layers for name in names_in(network, layer.parameters(False))]
+
+    def has_one_column(name: str) -> bool:
+        return network.tensors[name].shape[1:2] == (1,)
+
+    def size(name: str) -> int:
+        return network.tensors[name].shape[1:].numel()
+
+    in_order = []
+    for layer in layers:  # within one, a gain comes after the matrix that it scales
+        own = names_in(network, layer.parameters(False))
+        in_order += sorted(own, key=lambda name: size(name) == 1)
     sampled = {name for group in target.prior.groups for name in group.names}
     names = [name for name in dict.fromkeys([*in_order, *network.tensors]) if name in sampled]
     matrices = [name for name in names if network.tensors[name].ndim > 1]
     if not matrices:
         raise ValueError('method="dropout" needs a weight matrix among those in params=.')
-    return matrices[1:] or matrices
+    return [name for name in matrices[1:] if not has_one_column(name)] or matrices[:1]
 
 
 def masks(weights: Weights, names: list[str], rate: float) -> Weights:
@@ -36,6 +46,8 @@ def masks(weights: Weights, names: list[str], rate: float) -> Weights:
     for name in names:
         chains, _, inputs, *kernel = weights[name].shape
         z = weights[name].new_empty(chains, 1, inputs, *[1] * len(kernel)).bernoulli_(1 - rate)
+        if name.endswith(("weight_v", "weight.original1")):  # weight_norm divides by its length
+            z = z.where(z.any(2, keepdim=True), 1.0)
         found[name] = z / (1 - rate)
     return found
 

@@ -122,6 +122,7 @@ def fit(
         batch_size: The most rows in a step: 64 to 256, 2,048 for measured numbers, or a
             DataLoader's own. Without it, a sampler takes all of a small table at every step.
         standardise: Whether to centre and scale the columns of a lone table, and regression's y.
+            A model that is seen to scale them itself gets them as they are.
             A hundred columns or more that are mostly zero may share a floor under their scales.
             Without it a new model's y is still scaled, unless `prior` is given or the output is
             bounded. If the model is a formula with a few parameters, y is shifted or scaled only

@@ -4,16 +4,18 @@
 
 # %% auto #0
 __all__ = ['Inputs', 'TARGET_KEYS', 'PAIRS', 'Batch', 'mapped', 'parts_of', 'tensors_in', 'take', 'is_graph', 'copied',
-           'as_tensor', 'as_rows', 'column_names', 'by_name', 'is_array', 'count_rows', 'split_item', 'Reader',
-           'reader_for', 'is_sparse', 'is_tabular', 'deal']
+           'as_tensor', 'as_rows', 'column_names', 'warn_of_dates', 'by_name', 'is_array', 'count_rows', 'split_item',
+           'Reader', 'reader_for', 'is_sparse', 'is_tabular', 'deal']
 
 # %% ../../nbs/target/batches.ipynb #ccad06de
 import copy
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 import torch
@@ -128,6 +130,19 @@ def column_names(table: Any) -> list[str]:
     return [str(name) for name in getattr(table, "columns", ())]
 
 
+def warn_of_dates(name: str, table: Any) -> None:
+    """For a table whose own library turns them into numbers, as polars does."""
+    frame = nw.from_native(table, pass_through=True)
+    columns = frame.schema if isinstance(frame, nw.DataFrame) else {}
+    for column, dtype in columns.items():
+        if dtype.is_temporal():
+            warnings.warn(
+                f"The column {column!r} of {name} is a {dtype}, and is read as a count of that "
+                "type's unit. Another type gives other numbers. Encode it yourself, say as days.",
+                stacklevel=2,
+            )
+
+
 def by_name(name: str, table: Any, columns: list[str] | None, gaps: bool = False) -> Tensor:
     """`as_rows`, with a DataFrame's columns put in the order of `columns`."""
     found = column_names(table)
@@ -143,6 +158,8 @@ def by_name(name: str, table: Any, columns: list[str] | None, gaps: bool = False
         for index, column in enumerate(found if hasattr(table, "iloc") else []):
             read(f"The column {column!r} of {name}", table.iloc[:, index])  # to name it
         raise
+    if found and not hasattr(table, "iloc"):  # pandas' dates were refused
+        warn_of_dates(name, table)
     return rows[:, [found.index(column) for column in columns or ()]] if reordered else rows
 
 # %% ../../nbs/target/batches.ipynb #537efae4

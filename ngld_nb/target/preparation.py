@@ -21,9 +21,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from .batches import Batch, Reader, is_sparse, take
 from .data import Data, allow_for_loader, as_source, epochs_of, reader_of, survey
 from .formulas import formula_of, warn_of_formula
-from .gaps import Spread
 from .likelihoods import IGNORED, Likelihood, has_labels, shape_of, unchecked
 from .network import Network, first_output, with_rows
+from .own_scales import first_guess, scales_its_output, scales_itself
 from .padding import warn_of_padding
 from ngld_nb.target.probes import (
     code_columns,
@@ -31,6 +31,7 @@ from ngld_nb.target.probes import (
     needed_floats,
     numeric_columns,
     output_range,
+    wake,
 )
 from .sparse_columns import column_scales, is_read_by_a_layer
 from .strays import warn_of_codes, warn_of_stray_targets, warn_of_unshifted_labels
@@ -147,10 +148,8 @@ def scaling_for(
     if not scaling.y:
         return scaling
     low, high = output_range(network, batch.inputs)
-    with unchecked():
-        law = likelihood(with_rows(network.output(batch.inputs), batch.rows), torch.ones(()))
-    error = (law.mean.flatten() - batch.y.flatten()).square().nanmean()
-    trained = error < Spread.of(batch.y).variance.mean() / 2
+    _, error = first_guess(network, likelihood, batch)
+    trained = error < 1 / 2
     if (low, high) == (-math.inf, math.inf) and not trained:
         return scaling
     if scaling.x and (low > -2 or high < 2):
@@ -266,6 +265,8 @@ def prepare(
         raise ValueError("The DataLoader ran dry. fit must be able to read it many times.")
     if isinstance(source, tuple | list) and first.rows > 32 and not is_table(first):
         first = Batch(take(first.inputs, slice(32)), first.y[:32])
+    if is_table(first) and (scaling.begun is None or scaling.begun.x_mean is not None):
+        wake(network, first.inputs.reshape(first.rows, -1))
     units, scalable = first_units(network, first)
     ready = units.batch(first, network)
     law = checked_law(network, likelihood, ready)
@@ -291,8 +292,15 @@ def prepare(
         allow_for_loader(raw, source)
     if scalable is not None:
         settle_x(units, moments, scalable, scaling.x)
+        standardised = units.inputs(first.inputs, network)
+        may_leave = scaling.begun is None  # a resumed run keeps its scales
         if is_read_by_a_layer(network, ready.inputs):
             share_scales(units, likelihood, raw, scalable, scaling.begun)
+        elif may_leave and scales_itself(network, ready.inputs, standardised):
+            scalable = torch.zeros_like(scalable)
+            settle_x(units, moments, scalable, scaling.x)
+        if scaling.y and not scalable.any() and scales_its_output(network, likelihood, ready):
+            scaling = replace(scaling, y=False)
     if len(moments.shapes) == 1:
         units.y_shape = list(max(moments.shapes))
     variance = None
