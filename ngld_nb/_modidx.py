@@ -3682,6 +3682,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'ngld_nb/target/own_scales.py'),
                                            'ngld_nb.target.own_scales.first_guess': ( 'target/own_scales.html#first_guess',
                                                                                       'ngld_nb/target/own_scales.py'),
+                                           'ngld_nb.target.own_scales.keeps_order': ( 'target/own_scales.html#keeps_order',
+                                                                                      'ngld_nb/target/own_scales.py'),
                                            'ngld_nb.target.own_scales.scales_its_output': ( 'target/own_scales.html#scales_its_output',
                                                                                             'ngld_nb/target/own_scales.py'),
                                            'ngld_nb.target.own_scales.scales_itself': ( 'target/own_scales.html#scales_itself',

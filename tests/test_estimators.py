@@ -361,12 +361,16 @@ def test_dates_whose_unit_is_unknown_are_pointed_out():
     assert not warned("column 'day'", lambda: model.predict(frame))
 
 
-@pytest.mark.parametrize("explained", [False, True])
-def test_a_long_tail_is_pointed_out_unless_the_inputs_explain_it(explained):
+@pytest.mark.parametrize("cause", ["noise", "growth", "a hinge"])
+def test_a_long_tail_is_pointed_out_unless_the_inputs_explain_it(cause):
     generator = np.random.default_rng(0)
     x, noise = generator.normal(size=(200, 2)), generator.normal(size=200)
-    cost = np.exp(x[:, 0] + noise / 20 if explained else noise)
+    cost = {
+        "noise": np.exp(noise),
+        "growth": np.exp(x[:, 0] + noise / 20),
+        "a hinge": (x[:, 0] - 0.7).clip(min=0),
+    }[cause]
     y = np.c_[x[:, 1] + noise, cost]
     assert pd.Series(cost).skew() > 2
     model = BayesianMLPRegressor(steps=2000, random_state=0)
-    assert warned("long upper tail", lambda: model.fit(x, y)) != explained
+    assert warned("long upper tail", lambda: model.fit(x, y)) == (cause == "noise")

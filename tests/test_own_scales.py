@@ -63,6 +63,29 @@ def test_other_functions_of_the_table(function, standardised):
     assert scaled(fitted(before(function), steps=100)) == (standardised, True)
 
 
+WAVES = 0.03 * torch.randn(4, 4, generator=torch.Generator().manual_seed(2))
+
+
+def two_branches():
+    layers = {"scaled": mlp(4, 1), "raw": mlp(4, 1)}
+    return Custom(lambda m, x: m.scaled((x - MEAN) / STD) + m.raw(x), **layers)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # the runs are short
+@pytest.mark.parametrize("make", [before(lambda x: (x @ WAVES).sin()), two_branches])
+def test_what_only_looks_like_a_scaler_is_standardised(make):
+    assert scaled(fitted(make, steps=100)) == (True, True)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # the run is short
+def test_outputs_that_are_large_but_far_smaller_than_y_do_not_keep_its_units():
+    def make():
+        return Custom(lambda m, x: 5 + m.f((x - MEAN) / STD), f=mlp(4, 1))
+
+    post = quick(make, (TABLE, 3000 * X[:, 0]), likelihood="gaussian", steps=100)
+    assert scaled(post) == (False, True)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")  # the old rules do badly
 @pytest.mark.parametrize("make", [both_ends, lazy])
 @pytest.mark.parametrize("is_old", [False, True])

@@ -28,7 +28,7 @@ def warn_of_long_tail(posterior: Posterior, x: Floats, y: Floats) -> None:
     some = x[:: len(x) // ROWS + 1]
     prediction = cast(NumberPrediction, posterior.predict(some))
     low, _ = prediction.interval(0.95)
-    too_low = low.reshape(len(some), -1).numpy() < y.min(0)
+    too_low = low.reshape(len(some), -1).numpy() < y.min(0) - y.std(0) / 10
     if (skewed & (too_low.mean(0) > 0.5)).any():
         warnings.warn(
             "y has a long upper tail, but the regressor's noise is symmetric, so its mean may "
