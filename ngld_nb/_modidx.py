@@ -2168,6 +2168,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                        'ngld_nb/studies/bnn/comparison.py'),
                                                 'ngld_nb.studies.bnn.comparison.Comparison.spaces': ( 'studies/bnn/comparison.html#comparison.spaces',
                                                                                                       'ngld_nb/studies/bnn/comparison.py'),
+                                                'ngld_nb.studies.bnn.comparison._has_stand_in': ( 'studies/bnn/comparison.html#_has_stand_in',
+                                                                                                  'ngld_nb/studies/bnn/comparison.py'),
                                                 'ngld_nb.studies.bnn.comparison._read': ( 'studies/bnn/comparison.html#_read',
                                                                                           'ngld_nb/studies/bnn/comparison.py'),
                                                 'ngld_nb.studies.bnn.comparison._record': ( 'studies/bnn/comparison.html#_record',

@@ -8,7 +8,10 @@ import torch
 from conftest import ROOT, one_core
 
 from ngld_nb.files import NewerFormat, read_checkpoint, write_checkpoint
+from ngld_nb.runs.store import Store
 from ngld_nb.studies.bnn import draws, run
+from ngld_nb.studies.bnn.comparison import comparisons
+from ngld_nb.studies.bnn.config import configure
 
 
 @pytest.fixture
@@ -96,3 +99,11 @@ def test_version_1_members_reach_the_workers(tmp_path):
     before, after = (np.load(one.folder / "samples.npz")["weights"] for one in (small, grown))
     np.testing.assert_array_equal(after[:1], torch.load(sample)["weights"])
     assert (after[0] != before[0]).any() and (after[1] == before[1]).all()
+
+
+@pytest.mark.parametrize(("sizes", "compared"), [((20,), 20), ((20, 200), 200)])
+def test_the_full_ensemble_is_compared_in_place_of_its_cut_ones(sizes, compared, tmp_path):
+    plan = [configure(method="ensemble", samples=size) for size in sizes]
+    plan.append(configure(method="ensemble", compared=20))
+    (comparison,) = comparisons(Store(tmp_path), plan)
+    assert comparison.members == [configure(method="ensemble", samples=compared)]

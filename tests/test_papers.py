@@ -93,7 +93,7 @@ def test_the_cpu_preset():
     }
     fits = bnn.sweeps.plan(Settings.read(), "cpu")
     grids = 201 * 16 + 130 * 10 + 3 * (201 + 130) + 4
-    for_mmd = 140 + 130  # AF#1's samplers and SWAG again, with 200 samples on the first set
+    for_mmd = 140 + 130 + 10  # AF#1's samplers, SWAG and ensembles again, with 200 samples
     assert sum(fits.values()) == grids + for_mmd + (1000 - 16) + (400 - 16) + 2 * (1 + 5) * 4
     assert {key for config in fits for key in config.cuts()} == {"samples", "compared"}
 

@@ -154,9 +154,11 @@ def ensembles_table(records: dict[str, Record]) -> pd.DataFrame:
     """MCP ± its standard error, and Q², at the rates at which variations were tried."""
     runs = [r for r in records.values() if r["study"] == "bnn" and r["config"]["problem"] == "af1"]
     runs = [r for r in runs if r["config"]["method"] == "ensemble"]
-    rates = {r["config"]["step_size"] for r in runs if r["config"].get("variation")}
-    runs = sorted((r for r in runs if r["config"]["step_size"] in rates), key=_place)
-    sets = min(len(kept(run)) for run in runs)
+    varied = [r for r in runs if r["config"].get("variation")]
+    rates = {r["config"]["step_size"] for r in varied}
+    sets = min(len(kept(run)) for run in varied)
+    runs = [r for r in runs if r["config"]["step_size"] in rates and len(kept(r)) >= sets]
+    runs.sort(key=_place)
     rows: dict[str, dict[str, str]] = {}
     for run in runs:
         c, picp = run["config"], inside(run, "latent")[:sets].mean(1)

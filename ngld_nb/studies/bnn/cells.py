@@ -25,6 +25,7 @@ NUMBERS += ["ksd", "ksd_low", "ksd_high"]
 COLUMNS = [
     "run",
     "compared",
+    "compared_is_cut",
     "method",
     "option",
     "series",
@@ -82,7 +83,7 @@ def _chosen(records: dict[str, Record], problem: str, minibatches: str) -> dict[
 
 # %% ../../../nbs/studies/bnn/cells.ipynb #c2c1ffa6
 def _discrepancies(
-    record: Record, comparison: Record | None, compared: dict[Any, str]
+    record: Record, comparison: Record | None, compared: dict[Any, str], records: dict[str, Record]
 ) -> dict[str, Any]:
     if comparison is None:
         return {}
@@ -90,6 +91,7 @@ def _discrepancies(
     hmc = compared.get((list(METHODS).index("hmc"), 0, 0))
     profiles = [entry["ksd"] for entry in kept(record) if entry.get("ksd") and all(entry["ksd"])]
     found: dict[str, Any] = {"compared": name}
+    found["compared_is_cut"] = name is not None and bool(records[name]["cuts"])
     if profiles and comparison["lengthscale"]:
         ksd = [ksd_at(profile, comparison["lengthscale"]) for profile in profiles]
         found["ksd"] = np.mean(ksd)
@@ -149,7 +151,7 @@ def view(
             }
             | {"cuts": ", ".join(cuts)}
             | target_scores(record, target)
-            | _discrepancies(record, comparison, compared)
+            | _discrepancies(record, comparison, compared, records)
         )
     cells = pd.DataFrame(rows, columns=COLUMNS).astype(dict.fromkeys(NUMBERS, float))
     return View(problem, minibatches, target, cells, runs, comparison)

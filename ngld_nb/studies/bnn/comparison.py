@@ -24,7 +24,7 @@ from ...runs.machine import provenance
 from ...runs.progress import Progress, say
 from ...runs.store import Record, Store
 from ...runs.workers import Job, alone
-from .config import REVISION, Config
+from .config import FULL_ENSEMBLE, REVISION, Config
 from .inference import LENGTHSCALES
 
 # %% ../../../nbs/studies/bnn/comparison.ipynb #a39ab498
@@ -108,6 +108,14 @@ class Comparison:
         return not self.is_done(store) and all(file.exists() for file in files)
 
 
+def _has_stand_in(c: Config, every: set[Config]) -> bool:
+    sizes = [c.compared] if c.compared else []
+    if c.method == "ensemble":
+        sizes.append(FULL_ENSEMBLE)
+    others = {replace(c, samples=size, compared=None) for size in sizes} - {c}
+    return not every.isdisjoint(others)
+
+
 def comparisons(store: Store, configs: Iterable[Config]) -> list[Comparison]:
     """The comparisons that `configs` call for, as far as the store knows which have diverged."""
 
@@ -116,9 +124,7 @@ def comparisons(store: Store, configs: Iterable[Config]) -> list[Comparison]:
         return bool(record["sets"].get("0", {}).get("diverged"))
 
     every = set(configs)
-    twins = {
-        c for c in every if c.compared and replace(c, samples=c.compared, compared=None) in every
-    }
+    twins = {c for c in every if _has_stand_in(c, every)}
     configs = sorted((c for c in every - twins if not c.variation), key=lambda c: c.name)
     found = []
     sound = [config for config in configs if not diverged(config)]

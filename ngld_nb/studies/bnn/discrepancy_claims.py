@@ -55,7 +55,7 @@ def closest_to_hmc(problems: list[Evidence]) -> Finding:
         doubt = ""
         if not e.cells(["hmc"]).q2.iloc[0] > 0:
             doubt = ", where HMC's Q² < 0"
-        elif not wins and e.cells(["ensemble"]).cuts.any():
+        elif not wins and e.cells(["ensemble"]).compared_is_cut.any():
             doubt = ", whose ensembles are small"
         parts.append(None if doubt else wins)
         named.append(f"{cell.series} on {PROBLEMS[e.view.problem].label}{doubt}")
