@@ -93,7 +93,7 @@ class Predictor:
         samples, header = self._nonempty(), self._samples.header
         with turn(self.model):
             network = Network(self.model, self._forward)
-            if header.behaviour and any(map(nn.parameter.is_lazy, network.tensors.values())):
+            if header.behaviour and network.is_lazy:
                 with evaluating(self.model):
                     first_output(network, made_up(header.behaviour["form"], network.like))
             check_architecture(self.model, header.architecture)

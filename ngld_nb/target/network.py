@@ -83,6 +83,11 @@ class Network:
         floats = [tensor for tensor in self.tensors.values() if tensor.is_floating_point()]
         self.like = floats[0] if floats else torch.zeros(())  # its device and dtype are the inputs'
 
+    @property
+    def is_lazy(self) -> bool:
+        """Whether some layer gets its weights only when the model first runs."""
+        return any(map(nn.parameter.is_lazy, self.tensors.values()))
+
     @contextmanager
     def using(self, tensors: Tensors) -> Iterator[None]:
         """Put `tensors` in place of those of the same names, for a block."""

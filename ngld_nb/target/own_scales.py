@@ -16,14 +16,13 @@ from .gaps import Spread
 from .heads import watching
 from .likelihoods import Likelihood, unchecked
 from .network import Network, with_rows
-from .probes import large_values_reach_a_layer
+from .probes import large_values_reach_a_layer, matrix_layers
 
 # %% ../../nbs/target/own_scales.ipynb #9fd2d5bf
 def first_features(network: Network, x: Tensor) -> Tensor | None:
     """What the first matrix of weights gets, if that is floats with a row for each of `x`."""
-    layers = [m for m in network.model.modules() if any(w.ndim > 1 for w in m.parameters(False))]
     seen: list[object] = []
-    with watching(layers, lambda _, arguments, *__: seen.extend(arguments[:1])):
+    with watching(matrix_layers(network), lambda _, arguments, *__: seen.extend(arguments[:1])):
         network.output(x)
     first = seen[0] if seen else None
     if not isinstance(first, Tensor) or not first.is_floating_point():

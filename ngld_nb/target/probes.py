@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['FAILURES', 'LARGE', 'UNREPEATABLE', 'as_floats', 'needed_floats', 'wake', 'numeric_columns', 'code_columns',
-           'is_large', 'large_values_reach_a_layer', 'output_range', 'sums_to_one', 'refuse_probabilities', 'agree',
-           'repeats', 'refuse_hidden_weights', 'ties_rows', 'warn_of_tied_rows', 'follows_batches', 'statistics_of',
-           'learners']
+           'is_large', 'matrix_layers', 'large_values_reach_a_layer', 'output_range', 'sums_to_one',
+           'refuse_probabilities', 'agree', 'repeats', 'refuse_hidden_weights', 'ties_rows', 'warn_of_tied_rows',
+           'follows_batches', 'statistics_of', 'learners']
 
 # %% ../../nbs/target/probes.ipynb #19bd32dd
 import warnings
@@ -53,7 +53,7 @@ def needed_floats(network: Network, inputs: Inputs) -> list[str] | None:
 # %% ../../nbs/target/probes.ipynb #4fcb3990
 def wake(network: Network, table: Tensor) -> None:
     """Give any lazy layers their weights, if the model takes `table` as floats."""
-    if any(map(nn.parameter.is_lazy, network.tensors.values())):
+    if network.is_lazy:
         with suppress(*FAILURES), seeded(0, network.like.device):
             network.output(table.to(network.like))
 
@@ -108,11 +108,16 @@ def is_large(values: object) -> bool:
     return bool(finite.numel()) and bool(finite.square().mean(0).max() > LARGE**2)
 
 
+def matrix_layers(network: Network) -> list[nn.Module]:
+    """Those that own a matrix of weights."""
+    return [m for m in network.model.modules() if any(w.ndim > 1 for w in m.parameters(False))]
+
+
 def large_values_reach_a_layer(network: Network, inputs: Inputs) -> bool:
     """Whether the inputs are far above 1, and still are when they meet a matrix of weights."""
     if not any(map(is_large, tensors_in(inputs).values())):
         return False
-    layers = [m for m in network.model.modules() if any(w.ndim > 1 for w in m.parameters(False))]
+    layers = matrix_layers(network)
     seen: list[bool] = []
     with watching(layers, lambda _, arguments, *__: seen.extend(map(is_large, arguments))):
         network.output(inputs)

@@ -64,7 +64,7 @@ class Maker:
     def __call__(self, chain: int, inputs: Inputs = None) -> Network:
         with seeded(seed_of(self.seed, chain), self.device):
             network = Network(self._build(), self.forward)
-            if inputs is not None and any(map(nn.parameter.is_lazy, network.tensors.values())):
+            if inputs is not None and network.is_lazy:
                 with evaluating(network.model):
                     first_output(network, inputs)
         self.device = network.like.device

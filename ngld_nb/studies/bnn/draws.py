@@ -24,7 +24,7 @@ from ...chains.streams import initial_weights
 from ...chains.swag import fit_swag
 from ...chains.target import block_outputs
 from ...methods.swag import Swag
-from .blocks import KSD_SETS, Block, Weights, joint
+from .blocks import KSD_SETS, Block, Members, joint
 from .config import FULL_ENSEMBLE, VARIATIONS, Config, Variation
 
 # %% ../../../nbs/studies/bnn/draws.ipynb #314d7256
@@ -36,7 +36,7 @@ class Draws:
     functions: Tensor  # (samples, test points)
     moments: tuple[Tensor, Tensor] | None = None
     details: dict[str, float] = field(default_factory=dict)
-    members: Weights | None = None  # of an ensemble that may yet grow
+    members: Members | None = None  # of an ensemble that may yet grow
 
 
 def compared(config: Config, samples: int) -> list[int]:

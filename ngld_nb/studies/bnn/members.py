@@ -14,7 +14,7 @@ import torch
 from ...files import Damaged, read_checkpoint, write_checkpoint
 from ...runs.progress import say
 from ...runs.store import Store
-from .blocks import Fit, Weights
+from .blocks import Fit, Members
 
 # %% ../../../nbs/studies/bnn/members.ipynb #9c933837
 def _path(store: Store, fit: Fit) -> Path:
@@ -22,13 +22,13 @@ def _path(store: Store, fit: Fit) -> Path:
     return store.root / "members" / any_size.name / f"set-{fit.number}.pt"
 
 
-def stored_members(store: Store, fit: Fit) -> Weights | None:
+def stored_members(store: Store, fit: Fit) -> Members | None:
     """The first members of `fit`'s ensemble, if `store` has any."""
     path = _path(store, fit)
     if not path.is_file():
         return None
     try:
-        members: Weights = read_checkpoint(path)["weights"].numpy()
+        members: Members = read_checkpoint(path)["weights"].numpy()
     except Damaged as error:
         say(f"{error} Training its members again.")
         path.unlink(missing_ok=True)
@@ -36,7 +36,7 @@ def stored_members(store: Store, fit: Fit) -> Weights | None:
     return members
 
 
-def keep_members(store: Store, fit: Fit, members: Weights) -> None:
+def keep_members(store: Store, fit: Fit, members: Members) -> None:
     """Store `members`, unless as many are there already."""
     stored = stored_members(store, fit)
     if stored is None or len(stored) < len(members):

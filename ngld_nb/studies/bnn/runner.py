@@ -25,7 +25,7 @@ from ...runs.runner import Stage, Work, complete
 from ...runs.settings import PathLike, Settings
 from ...runs.store import Record, Store
 from ...runs.workers import Job
-from .blocks import Block, Fit, Weights, in_blocks
+from .blocks import Block, Fit, Members, in_blocks
 from ngld_nb.studies.bnn.config import (
     REVISION,
     VARIATIONS,
@@ -41,7 +41,7 @@ from .scores import headline, kept
 
 # %% ../../../nbs/studies/bnn/runner.ipynb #aa9814b0
 def _fit(
-    fits: tuple[Fit, ...], device: str, trained: Weights | None
+    fits: tuple[Fit, ...], device: str, trained: Members | None
 ) -> tuple[list[Scored], Record]:
     """On a worker: each fit's entry and arrays, and what made them."""
     chosen = pick_device(device)
