@@ -313,6 +313,8 @@ website:
               - compiled/windows.ipynb
               - compiled/pooling.ipynb
               - compiled/deferring.ipynb
+              - compiled/tapes.ipynb
+              - compiled/replaying.ipynb
           - section: The EKSGLD study
             contents:
               - studies/eksgld/sources.ipynb

@@ -21,6 +21,7 @@ from tqdm import tqdm
 from ..checks import real, whole
 from ..compiled import is_float_table
 from ..compiled.convnets import quickest_target
+from ..compiled.replaying import replayed
 from ..methods import Method, method_of
 from ngld_nb.posterior.arguments import (
     checked_calibrate,
@@ -202,6 +203,7 @@ def carry_out(
         run = kept.header.run or run
     with threads(run["threads"]), sampling_mode(problem.network.model, problem.target.learners):
         quick = quickest_target(problem.target, problem.weights, explorer.trains)
+        quick = quick if explorer.trains else replayed(quick, problem.weights)
         problem = replace(problem, target=quick)
         rewrites = rewrites_of_run(problem, run, is_new=kept is None)
         rewrites = on_quick_target(rewrites, problem.weights, workers)

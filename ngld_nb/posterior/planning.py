@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from ..compiled import compiled
+from ..compiled.replaying import replayed
 from ..methods import Method
 from ..methods.centring import Centring, centring_for
 from ..methods.cooling import Cooled, needs_pilot
@@ -78,13 +79,14 @@ def rewrites_of_run(problem: Problem, run: Run, is_new: bool) -> list[Rewrite]:
 
 
 def on_quick_target(rewrites: list[Rewrite], weights: Weights, workers: int) -> list[Rewrite]:
-    """With the last one's target, which is the one sampled, compiled if it can be."""
+    """With the last one's target, which is the one sampled, compiled or replayed if it can be."""
     if not rewrites:
         return []
     for rewrite in rewrites:
         weights = rewrite.inward(weights)
     *earlier, last = rewrites
-    return [*earlier, replace(last, target=compiled(last.target, weights, False, workers))]
+    quick = replayed(compiled(last.target, weights, False, workers), weights)
+    return [*earlier, replace(last, target=quick)]
 
 # %% ../../nbs/posterior/planning.ipynb #693bb0da
 def method_for(

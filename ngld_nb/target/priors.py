@@ -70,6 +70,12 @@ class Prior:
     holds_noise: bool = False  # whether the noise stays where it starts
     usual: Tensor | None = None  # the default variances, if the user stated another
 
+    @property
+    def names(self) -> list[str]:
+        """Of all that is sampled, with the noise last."""
+        noise = [] if self.noise_rate is None else [NOISE]
+        return [name for group in self.groups for name in group.names] + noise
+
     def energy(self, weights: Weights) -> Tensor:
         """`(chains,)`."""
         total = torch.zeros_like(weights[VARIANCES][:, 0])
