@@ -198,16 +198,20 @@ website:
               - target/loaders.ipynb
               - target/units.ipynb
               - target/preparation.ipynb
+              - target/rescaling.ipynb
               - target/structure.ipynb
+              - target/own_units.ipynb
               - target/padding.ipynb
               - target/own_scales.ipynb
               - target/formulas.ipynb
+              - target/valleys.ipynb
               - target/strays.ipynb
               - target/network.ipynb
               - target/probes.ipynb
               - target/vetting.ipynb
               - target/starts.ipynb
               - target/scales.ipynb
+              - target/far_targets.ipynb
               - target/constants.ipynb
               - target/baseline.ipynb
               - target/stand_in.ipynb

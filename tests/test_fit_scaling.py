@@ -168,7 +168,7 @@ def test_a_run_that_began_with_y_scaled_goes_on_so(tmp_path, monkeypatch):
         return quick(forecaster, (x, y), likelihood="gaussian", steps=200, folder=folder)
 
     with monkeypatch.context() as earlier:
-        earlier.setattr("ngld_nb.target.preparation.carries_inputs", lambda *_: False)
+        earlier.setattr("ngld_nb.target.rescaling.carries_inputs", lambda *_: False)
         whole = run(None)
         stopped(run, tmp_path, 20)
     with pytest.raises(ValueError, match="other data"):

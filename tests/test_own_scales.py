@@ -7,7 +7,7 @@ import torch
 from helpers import Custom, X, assert_resumes, mlp, quick
 from torch import nn
 
-from ngld_nb.target import preparation
+from ngld_nb.target import preparation, rescaling
 
 STD = torch.tensor([1e4, 10, 0.005, 1])
 MEAN = 5 * STD
@@ -90,7 +90,8 @@ def test_outputs_that_are_large_but_far_smaller_than_y_do_not_keep_its_units():
 @pytest.mark.parametrize("make", [both_ends, lazy])
 @pytest.mark.parametrize("is_old", [False, True])
 def test_a_resumed_run_keeps_its_scales(make, is_old, tmp_path):
-    old = patch.multiple(preparation, wake=lambda *_: None, scales_itself=lambda *_: False)
+    asleep = patch.object(preparation, "wake")
+    old = asleep if make is lazy else patch.object(rescaling, "scales_itself", return_value=False)
 
     def run(**options):
         return fitted(make, steps=400, **options).draws(TABLE)

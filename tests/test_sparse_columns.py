@@ -35,7 +35,7 @@ def own_scales(x):
 
 
 def without_floor():
-    return patch("ngld_nb.target.preparation.share_scales")
+    return patch("ngld_nb.target.rescaling.column_scales", lambda _, __, std, ___: std)
 
 
 @pytest.mark.parametrize("method", ["langevin", "ensemble"])

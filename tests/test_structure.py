@@ -9,7 +9,7 @@ from helpers import Custom, assert_resumes
 from torch import nn
 
 from ngld_nb import fit
-from ngld_nb.target import preparation
+from ngld_nb.target import own_units
 from ngld_nb.target.network import Network
 from ngld_nb.target.padding import padding_in
 
@@ -44,7 +44,7 @@ def test_a_run_that_began_by_scaling_an_offset_goes_on_so(tmp_path):
     def run(**options):
         return fit(with_exposure, data, likelihood="poisson", **QUICK | options).draws(data[0])
 
-    old_rule = patch.object(preparation, "without_offsets", lambda scalable, *_: scalable)
+    old_rule = patch.object(own_units, "roles_of", return_value=None)
     assert_resumes(run, tmp_path, old_rule)
 
 

@@ -55,10 +55,12 @@ from .samples import PathLike, Samples
 from .storage import Run
 from .tempering import Setting, with_setting
 from ..target import Problem, assemble
+from ..target.far_targets import within_reach
 from ..target.likelihoods import OwnLikelihood, likelihood_of
 from ..target.loaders import seeded
 from ..target.network import Forward, sampling_mode
 from ..target.starts import MakeModel, Maker
+from ..target.valleys import in_best_valley
 
 # %% ../../nbs/posterior/fitting.ipynb #f88b5f91
 def fit(
@@ -91,7 +93,8 @@ def fit(
     Args:
         make_model: Builds a new network, on the device and in the dtype to work in. Or a trained
             one: that is copied and never changed, all chains start from its weights, and its
-            inputs and targets are not rescaled.
+            inputs and targets are not rescaled. A formula's few parameters, or a last layer that
+            is far from large targets, are first moved to where the data are.
         data: `(inputs, y)`, a Dataset, a DataLoader that shuffles, or a `Batch`, which is never
             split. Inputs are a tensor, an array or a table, or a tuple or a dict of those.
             A label of -100 is left out, and so is a NaN among several numbers to predict.
@@ -123,12 +126,13 @@ def fit(
         batch_size: The most rows in a step: 64 to 256, 2,048 for measured numbers, or a
             DataLoader's own. Without it, a sampler takes all of a small table at every step.
         standardise: Whether to centre and scale the columns of a lone table, and regression's y.
-            A model that is seen to scale them itself gets them as they are.
+            A model that is seen to scale them itself gets them as they are. So does a nonlinear
+            formula of up to 16 parameters, unless those can absorb the change. A bounded output,
+            and a column that is added to the output or multiplies it, keep their meaning.
             A hundred columns or more that are mostly zero may share a floor under their scales.
             Without it a new model's y is still scaled, unless `prior` is given or the output is
-            bounded. If the model is a formula with a few parameters, y is shifted or scaled only
-            where those can absorb it. A model that adds unscaled inputs to its output gets y as it
-            is. A trained model gets all its data as it is, even if it is another fit's `.model`.
+            bounded, or the model is such a formula, or adds unscaled inputs to its output.
+            A trained model gets all its data as it is, even if it is another fit's `.model`.
         folder: Keep the samples there, and not in memory. The same call resumes a stopped run.
         progress: Whether to show a progress bar.
         seed: The same seed gives the same samples. The global generators are left as they were.
@@ -202,6 +206,9 @@ def carry_out(
     if kept is not None:
         run = kept.header.run or run
     with threads(run["threads"]), sampling_mode(problem.network.model, problem.target.learners):
+        if call["steps"] and not run["finished"]:
+            weights = within_reach(problem.target, problem.weights)
+            problem = replace(problem, weights=in_best_valley(problem.target, weights))
         quick = quickest_target(problem.target, problem.weights, explorer.trains)
         quick = quick if explorer.trains else replayed(quick, problem.weights)
         problem = replace(problem, target=quick)

@@ -20,9 +20,10 @@ from .heads import last_layer, shortcut
 from .holdout import has_loose_rows, split, split_loader
 from .likelihoods import Likelihood
 from .network import Network, evaluating, sampling_mode
-from .preparation import Prepared, Scaling, held_out, prepare, usual_batch_size
+from .preparation import Prepared, held_out, prepare, usual_batch_size
 from .priors import Weights, first_variances, groups_of
 from .probes import learners, statistics_of
+from .rescaling import Scaling
 from .scales import completed, may_stall_on_few_rows, prior_for, starting_variances
 from .shortcuts import can_run_together, is_small, on_features
 from ngld_nb.target.starts import (
@@ -39,6 +40,7 @@ from ngld_nb.target.vetting import (
     check_masked_labels,
     check_small_batches,
     sampled_weights,
+    warn_of_new_model,
 )
 
 # %% ../../nbs/target/index.ipynb #7f564b4a
@@ -171,6 +173,8 @@ def assemble(
         target.prior = replace(prior, may_stall=True)
 
     with evaluating(network.model):
+        if maker.trained and standardise:
+            warn_of_new_model(target, weights)
         small = is_small(target)
     with sampling_mode(network.model):
         target.together = small and can_run_together(target, weights)

@@ -87,6 +87,7 @@ class Likelihood:
     has_units: ClassVar[bool] = False  # whether y may be standardised
     outliers: ClassVar[bool] = False  # whether y's scale must be measured robustly
     takes_logits: ClassVar[bool] = False  # whether probabilities would be mistaken for its output
+    takes_log_rate: ClassVar[bool] = False  # or a rate
     steps: ClassVar[int] = 4000  # the defaults of fit
     batch_size: ClassVar[int] = 256
 

@@ -31,6 +31,7 @@ class Poisson(Likelihood):
 
     name = "poisson"
     advice = "It should return the log of the rate, for each count."
+    takes_log_rate = True
 
     def __call__(self, output: Tensor, noise: Tensor) -> distributions.Poisson:
         return Counts(output.exp())
