@@ -247,6 +247,7 @@ website:
               - posterior/index.ipynb
               - posterior/fitting.ipynb
               - posterior/arguments.ipynb
+              - posterior/readings.ipynb
               - posterior/planning.ipynb
               - posterior/drawing.ipynb
               - posterior/collection.ipynb

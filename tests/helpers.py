@@ -87,6 +87,11 @@ def at_step(step):
     return lambda method, state: state["step"] == step
 
 
+def after_any_trial(method, state):
+    """At step 300 of a run of 600."""
+    return (state["step"], method.steps) == (300, 600)
+
+
 def stopped(run, folder, step, kind=Underdamped):
     """Stop a `run` of 200 steps at `step`, but not its pilots."""
     with interrupted(lambda method, state: (state["step"], method.steps) == (step, 200), kind):

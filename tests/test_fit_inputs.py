@@ -319,15 +319,14 @@ def test_a_small_cnn_learns_in_few_steps():
     assert accuracy(post, images[1::2], y[1::2]) > 0.9
 
 
-def test_a_positive_output_fits_positive_targets():
+@pytest.mark.parametrize("standardise", [False, True])
+def test_a_positive_output_fits_positive_targets(standardise):
     def make():
         return nn.Sequential(nn.Linear(4, 1), nn.Softplus())
 
     y = F.softplus(2 + 2 * X[:, :1]) + 0.1 * torch.randn(200, 1)
-    post = quick(make, (X, y), likelihood="gaussian", standardise=False, steps=600)
+    post = quick(make, (X, y), likelihood="gaussian", standardise=standardise, steps=600)
     assert post.predict(X).report(y)["rmse"] < 0.12
-    with pytest.warns(UserWarning, match="standardise=False"):
-        quick(make, (X, y), likelihood="gaussian", steps=100)
 
 
 def test_a_models_own_trouble_is_not_blamed_on_one_row_of_logits():

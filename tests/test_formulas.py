@@ -5,10 +5,10 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from helpers import Custom, assert_resumes
+from helpers import Custom, after_any_trial, assert_resumes
 from torch import nn
 
-from ngld_nb import fit
+from ngld_nb import compare, fit
 from ngld_nb.target import rescaling, valleys
 
 QUICK = {"likelihood": "gaussian", "steps": 600, "chains": 1, "samples": 20, "progress": False}
@@ -39,15 +39,27 @@ def test_the_right_formula_finds_the_truth(name):
     assert post.predict(t).report(f)["rmse"] < 0.06
 
 
-@pytest.mark.parametrize("name", ["parabola", "wave", "decay", "line", "saturation"])
-def test_the_default_scaling_keeps_a_formulas_meaning_or_is_warned_of(name, recwarn):
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", ["parabola", "wave", "line", "logarithm"])
+def test_the_default_scaling_keeps_a_laws_meaning(name):
     t, y, f = observed(*CURVES[name])
-    post = fit(builder(CURVES[name][0]), (t, y), **QUICK)
-    messages = [str(each.message) for each in recwarn]
-    if name == "parabola":  # it is linear in its weights, and so is no law
-        assert any("cannot undo" in message for message in messages)
-    else:
-        assert post.predict(t).report(f)["rmse"] < 0.06 and not messages
+    assert fit(builder(CURVES[name][0]), (t, y), **QUICK).predict(t).report(f)["rmse"] < 0.06
+
+
+def test_a_law_of_the_year_gets_that_standardised_and_its_zero_kept():
+    t, y, f = observed(lambda a, m, t: a * (t - m) ** 2, 0.5, 1.0)
+    post = fit(builder(lambda a, m, t: a * (t - m) ** 2), (1e6 + t.double(), y), **QUICK)
+    assert post.predict(1e6 + t.double()).report(f)["rmse"] < 0.06
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_a_larger_formula_that_the_scaling_changes_is_warned_of(power, recwarn):
+    def make():
+        return Custom(lambda m, x: x**power @ m.w[1:] + m.w[0], w=nn.Parameter(torch.randn(21)))
+
+    x = 1 + torch.rand(100, 20)
+    fit(make, (x, x.sum(1)), **QUICK | {"steps": 100})
+    assert any("cannot undo" in str(each.message) for each in recwarn) == (power == 2)
 
 
 FAR = {
@@ -89,6 +101,16 @@ def test_a_start_chooses_among_valleys_that_are_equally_good(sign):
     assert (fit(model, (t, y), **QUICK | {"steps": 100}).weights("w")[..., 1] * sign > 1.9).all()
 
 
+def test_a_comparison_goes_on_without_dropout():
+    t, y, _ = observed(*CURVES["line"])
+    options = {"likelihood": "gaussian", "steps": 100, "progress": False}
+    with pytest.warns(UserWarning, match="dropout: .* needs a weight matrix"):
+        table = compare(
+            builder(CURVES["line"][0]), (t, y), test=(t, y), methods=["dropout", "map"], **options
+        )
+    assert table.rmse.isna().tolist() == [True, False]
+
+
 def test_a_formula_keeps_its_weights_if_it_makes_no_steps():
     model = builder(FAR["decay"][0])()
     with warnings.catch_warnings(action="ignore"):
@@ -106,9 +128,9 @@ def test_a_law_that_began_under_an_older_rule_goes_on_so(old_rule, tmp_path):
 
     rules = {
         "no search": patch.object(valleys, "is_searched", return_value=False),
-        "no law": patch.object(rescaling, "as_law", return_value=None),
+        "no law": patch.object(rescaling, "is_law", return_value=False),
     }
-    assert_resumes(run, tmp_path, rules[old_rule])
+    assert_resumes(run, tmp_path, rules[old_rule], after_any_trial)
 
 
 def test_a_layer_without_a_bias_is_right_under_the_default_scaling():

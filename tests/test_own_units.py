@@ -5,11 +5,12 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from helpers import Custom, assert_resumes, draw, mlp
+from helpers import Custom, after_any_trial, assert_resumes, draw, mlp
 from torch import nn
 from torch.nn.functional import softplus
 
 from ngld_nb import fit
+from ngld_nb.posterior import readings
 from ngld_nb.target import far_targets, own_units, rescaling
 
 QUICK = {"likelihood": "gaussian", "steps": 600, "chains": 1, "samples": 20, "progress": False}
@@ -64,13 +65,16 @@ def test_a_baseline_has_the_slope_1_in_every_sample(likelihood):
     [
         ("a baseline", patch.object(own_units, "roles_of", return_value=None)),
         ("a gate", patch.object(own_units, "roles_of", return_value=None)),
-        ("a price", patch.object(rescaling, "for_range", lambda *given: given[-1])),
+        ("a price", patch.object(rescaling, "for_range", return_value=[])),
         ("a large formula", patch.object(far_targets, "head_of", return_value=None)),
         ("a gate", None),
     ],
 )
 def test_a_resumed_run_keeps_to_the_rule_that_it_began_under(name, rule, tmp_path):
-    assert_resumes(lambda **options: fitted(name, **options).draws(X), tmp_path, rule)
+    def run(**options):
+        return fitted(name, **options).draws(X)
+
+    assert_resumes(run, tmp_path, rule, after_any_trial)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -93,12 +97,47 @@ def test_each_state_keeps_the_scale_of_its_own_target():
     assert ((post.predict(x).mean - y).std(0) < 0.012 * x.std(0)).all()
 
 
-def test_a_skip_that_was_meant_for_standardised_columns_still_gets_them():
-    def make():
-        return Custom(lambda m, x: x[:, :1] + m.net(x), net=nn.Linear(2, 1))
+# Each looks as if it had units of its own, and needs standardised columns.
+STANDARD = {
+    "a skip": (lambda m, x: x[:, :1] + m.net(x), lambda z: z[:, 1:]),
+    "a skip alone": (lambda m, x: x[:, :1] + m.net(x * torch.tensor([0, 1])), lambda z: z[:, :1]),
+    "an effect": (
+        lambda m, x: m.net.bias + x[:, :1] * m.other(x[:, 1:]),
+        lambda z: z[:, :1] * z[:, 1:],
+    ),
+    "positive weights": (lambda m, x: x @ m.net.weight.exp().T, lambda z: z[:, :1] + z[:, 1:]),
+    "an overflow": (lambda m, x: m.net(x) + (x[:, :1] / 9).exp(), lambda z: z[:, 1:]),
+}
 
-    y = Z[:, 1:] + 0.1 * NOISE
-    assert fit(make, (1e5 * Z, y), **QUICK).predict(1e5 * Z).report(y)["rmse"] < 0.11
+
+@pytest.mark.filterwarnings("ignore:The model multiplies")
+@pytest.mark.parametrize("name", STANDARD)
+def test_a_model_that_was_meant_for_standardised_columns_still_gets_them(name):
+    forward, truth = STANDARD[name]
+
+    def make():
+        return Custom(forward, net=nn.Linear(2, 1), other=nn.Linear(1, 1))
+
+    x, y = 2000 + Z * torch.tensor([100, 0.1]), truth((Z - Z.mean(0)) / Z.std(0)) + 0.1 * NOISE
+    assert fit(make, (x, y), **QUICK).predict(x).report(y)["rmse"] < 0.11
+
+
+def test_a_run_in_the_units_that_won_the_trial_resumes_without_one(tmp_path):
+    def run(**options):
+        return fit(make, (1e3 * Z, Z[:, :1] + NOISE), **QUICK | options).draws(Z)
+
+    def make():
+        return Custom(lambda m, x: x[:, :1] + m.net(x[:, 1:]), net=nn.Linear(1, 1))
+
+    with patch.object(readings, "trial_loss", wraps=readings.trial_loss) as trials:
+        assert_resumes(run, tmp_path, stops=after_any_trial)
+    assert trials.call_count == 2 * 2
+
+
+def test_a_plain_network_has_no_trial():
+    with patch.object(readings, "trial_loss") as trials:
+        fit(lambda: mlp(3, 1), (X, SIGNAL), **QUICK | {"steps": 100})
+    trials.assert_not_called()
 
 
 def test_an_exposure_may_be_logged_within_the_model():
@@ -114,13 +153,6 @@ def warnings_of(make, data, **options):
     with warnings.catch_warnings(record=True, action="always") as caught:
         fit(make, data, **QUICK | {"steps": 100} | options)
     return " ".join(str(each.message) for each in caught)
-
-
-def test_a_large_column_that_is_kept_and_feeds_a_layer_is_named():
-    def make():
-        return Custom(lambda m, x: x[:, :1] ** 2 + m.net(x), net=mlp(3, 1))
-
-    assert "columns [0] in their own units" in warnings_of(make, (X, B**2 + SIGNAL))
 
 
 def test_targets_beyond_a_bound_are_warned_of():

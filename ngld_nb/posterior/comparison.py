@@ -19,6 +19,7 @@ import pandas as pd
 
 from ..checks import named_classes, whole
 from ..methods import method_of
+from ..methods.dropout import NothingToMask
 from ..metrics.inputs import Floats
 from ..optim.seeded import Diverged
 from .collection import Posterior
@@ -99,7 +100,7 @@ def scored(label: str, run: Callable[[], Posterior], x: Any, y: Any, ood: Any) -
         start = time.perf_counter()
         try:
             post = run()
-        except Diverged as error:
+        except (Diverged, NothingToMask) as error:
             warnings.warn(str(error), stacklevel=1)
             post = None
         seconds = time.perf_counter() - start

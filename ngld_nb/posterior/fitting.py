@@ -40,6 +40,7 @@ from ngld_nb.posterior.planning import (
     quickened,
     rewrites_of_run,
 )
+from .readings import best_reading
 from .records import finish, new_run, new_samples, threads
 from ngld_nb.posterior.resuming import (
     began_on_all_rows,
@@ -126,12 +127,12 @@ def fit(
         batch_size: The most rows in a step: 64 to 256, 2,048 for measured numbers, or a
             DataLoader's own. Without it, a sampler takes all of a small table at every step.
         standardise: Whether to centre and scale the columns of a lone table, and regression's y.
-            A model that is seen to scale them itself gets them as they are. So does a nonlinear
-            formula of up to 16 parameters, unless those can absorb the change. A bounded output,
-            and a column that is added to the output or multiplies it, keep their meaning.
+            A model that is seen to scale them itself gets them as they are. A formula of up to 16
+            parameters, a bounded output, and a column that is added to the output or multiplies
+            it keep their own units, unless a short trial does better without.
             A hundred columns or more that are mostly zero may share a floor under their scales.
             Without it a new model's y is still scaled, unless `prior` is given or the output is
-            bounded, or the model is such a formula, or adds unscaled inputs to its output.
+            bounded, or the model is a nonlinear formula, or adds unscaled inputs to its output.
             A trained model gets all its data as it is, even if it is another fit's `.model`.
         folder: Keep the samples there, and not in memory. The same call resumes a stopped run.
         progress: Whether to show a progress bar.
@@ -164,7 +165,8 @@ def fit(
         context.enter_context(seeded(call["seed"]))
         workers = torch.get_num_threads()
         context.enter_context(threads(1 if is_float_table(data) else workers))
-        problem = assemble(
+        assembled = partial(
+            assemble,
             Maker(make_model, forward, call["seed"]),
             data,
             law,
@@ -175,8 +177,8 @@ def fit(
             prior_std=call["prior"],
             validation=validation,
             hold_out=stops_early and not began_on_all_rows(folder),
-            begun=units_in(folder),
         )
+        problem = best_reading(assembled(begun=units_in(folder)), assembled)
         context.enter_context(owning(folder))
         if not explorer.trains:  # small batches and dropout are part of those methods
             free = batch_size is None and not began_on_these_batches(folder, problem)

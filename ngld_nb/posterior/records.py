@@ -71,8 +71,7 @@ def digests(problem: Problem) -> dict[str, str]:
     for name, data in [("data", problem.target.data), ("validation", problem.target.validation)]:
         batches = data.everything() if data else ()
         found[name] = digest((None if varies else batch.inputs, batch.y) for batch in batches)
-    scales = units.x_mean, units.x_std, units.y_mean, units.y_std
-    found["data"] += digest([scales])  # standardised rows would look the same after a shift
+    found["data"] += digest([units.scales])  # standardised rows would look the same after a shift
     return found | {"starting weights": digest([problem.network.tensors])}
 
 

@@ -56,6 +56,7 @@ class Problem:
     example: Batch  # for network
     small: bool
     validated: bool  # whether the user gave held-out rows
+    rivals: list[Units]  # other units that the model may be written for
 
 # %% ../../nbs/target/index.ipynb #665861f9
 class Start(NamedTuple):
@@ -121,7 +122,7 @@ def assemble(
 ) -> Problem:
     """The arguments are `fit`'s, checked.
 
-    `hold_out` takes validation rows if there are none. `begun` has the units of a resumed run.
+    `hold_out` takes validation rows if there are none. `begun` has units that must be kept.
     """
     most = batch_size or likelihood.batch_size
     batch_size = batch_size or usual_batch_size(data, likelihood)
@@ -180,4 +181,6 @@ def assemble(
         target.together = small and can_run_together(target, weights)
     target.validation = sets[1] if len(sets) > 1 else None
     given = validation is not None
-    return Problem(target, weights, network, prepared.reader, units, prepared.probe, small, given)
+    rivals = prepared.rivals if units.x_std is not None else []  # only a table is worth a trial
+    reader, probe = prepared.reader, prepared.probe
+    return Problem(target, weights, network, reader, units, probe, small, given, rivals)

@@ -11,6 +11,7 @@ import warnings
 import torch
 from torch import Tensor, nn
 
+from .baseline import has_learnt
 from .energy import Target, chain_of
 from .gaps import Spread
 from .heads import last_layer
@@ -69,7 +70,9 @@ def within_reach(target: Target, weights: Weights) -> Weights:
         return weights
     errors = errors_of(target, weights)
     head = head_of(target) if size_of(errors) > LARGE else None
-    if head is None or target.likelihood.centre(weights[head.names[1]]).shape[1] != errors.shape[1]:
+    if head is None or has_learnt(target, weights):
+        return weights
+    if target.likelihood.centre(weights[head.names[1]]).shape[1] != errors.shape[1]:
         return weights
     zeroed = weights | {name: 0 * weights[name] for name in head.names}
     without = errors_of(target, zeroed)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MOST_WEIGHTS', 'FEW_WEIGHTS', 'unexplained', 'within', 'Formula', 'is_formula', 'formula_of', 'slopes_of',
-           'has_a_layer', 'as_law', 'warn_of_formula']
+           'has_a_layer', 'is_law', 'warn_of_formula']
 
 # %% ../../nbs/target/formulas.ipynb #4d7be034
 import warnings
@@ -82,14 +82,14 @@ def formula_of(network: Network, batch: Batch) -> Formula | None:
             f = with_rows(network(weights, x), len(x)).reshape(len(x), 1)
             rows = [slopes_of(one, list(weights.values())) for one in f[:, 0]]
             slopes = slopes_of(f.sum(), [x])
+        far = network({name: -1e4 * w for name, w in weights.items()}, x) / -1e4
     except BREAKDOWNS:
         return None
-    parts = torch.stack(rows), f, x, slopes, batch.y[: len(x)]
-    J, f, x, slopes, y = (part.detach().cpu().double().reshape(len(rows), -1) for part in parts)
+    parts = torch.stack(rows), f, x, slopes, batch.y[: len(x)], far
+    J, f, x, slopes, y, far = (p.detach().cpu().double().reshape(len(rows), -1) for p in parts)
     if not torch.cat([J, f, slopes, y], 1).isfinite().all():
         return None
-    w = torch.cat([part.detach().cpu().double().flatten() for part in weights.values()])
-    is_linear = (J @ w - f[:, 0]).norm() <= 1e-3 * f.norm()
+    is_linear = (far - f).norm() <= 1e-3 * f.norm()
     return Formula(J, f, x, slopes, y, bool(is_linear))
 
 
@@ -107,12 +107,15 @@ def has_a_layer(network: Network) -> bool:
     return any(isinstance(module, nn.Linear) for module in network.model.modules())
 
 
-def as_law(network: Network, batch: Batch) -> Formula | None:
-    """The model's formula, if it is a law."""
-    if has_a_layer(network) or sum(w.numel() for w in network.model.parameters()) > FEW_WEIGHTS:
-        return None
+def is_law(network: Network, batch: Batch) -> bool:
+    """For the raw `batch`."""
+    size = sum(w.numel() for w in network.model.parameters())
+    if has_a_layer(network) or size > FEW_WEIGHTS or not is_formula(network, batch):
+        return False
     formula = formula_of(network, batch)
-    return None if formula is None or formula.is_linear else formula
+    if formula is None or not formula.is_linear:
+        return True
+    return not (formula.may_standardise_x() and formula.may_centre_y())
 
 # %% ../../nbs/target/formulas.ipynb #afaede29
 def warn_of_formula(network: Network, batch: Batch, with_y: bool) -> None:

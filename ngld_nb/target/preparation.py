@@ -91,6 +91,7 @@ class Prepared:
     reader: Reader
     units: Units
     y_variance: Tensor | None  # in the model's units: of each column, or one for all
+    rivals: list[Units]  # other readings of the model
 
 
 def in_units(raw: Data, units: Units, network: Network) -> Data:
@@ -169,7 +170,8 @@ def prepare(
         allow_for_loader(raw, source)
     if len(moments.shapes) == 1:
         units.y_shape = list(max(moments.shapes))
-    variance = settle(units, Sight(network, likelihood, ready, raw, moments), scalable, scaling)
+    sight = Sight(network, likelihood, ready, raw, moments)
+    (units, *rivals), variance = settle(units, sight, scalable, scaling)
     variance = variance.to(ready.y.dtype) if variance is not None and likelihood.noisy else None
     probe = units.batch(first, network)
 
@@ -181,7 +183,7 @@ def prepare(
         warn_of_codes(raw.examples)
     if scaling.x and scalable is None:
         warn_of_large_inputs(network, probe)
-    return Prepared(in_units(raw, units, network), probe, reader, units, variance)
+    return Prepared(in_units(raw, units, network), probe, reader, units, variance, rivals)
 
 # %% ../../nbs/target/preparation.ipynb #2901896c
 def held_out(

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['BREAKDOWNS', 'zeroed', 'carried_by', 'carries_inputs', 'biased', 'gate_of', 'is_gated', 'slopes_in', 'slopes_under',
-           'read_columns', 'Roles', 'roles_of', 'suits_targets', 'links_of']
+           'read_columns', 'Roles', 'are_gates', 'roles_of', 'suits_targets', 'links_of']
 
 # %% ../../nbs/target/structure.ipynb #b8e3b704
 from typing import Any, NamedTuple
@@ -107,6 +107,12 @@ class Roles(NamedTuple):
     gates: Tensor
 
 
+def are_gates(network: Network, table: Tensor, columns: Tensor) -> bool:
+    """Whether no weight moves the output where those `columns` are 0."""
+    shut = table.where(~columns.to(table.device), 0.0)
+    return network(all_wild(network, 0.1), shut).allclose(network(zeroed(network), shut))
+
+
 def roles_of(network: Network, table: Tensor) -> Roles | None:
     """`None` if no column has any, or the model has no slopes."""
     try:
@@ -118,6 +124,7 @@ def roles_of(network: Network, table: Tensor) -> Roles | None:
                 return None
             other = slopes_under(network, all_wild(network, 0.1), table)
             gates = gating & ~read_columns(network, table)
+            gates &= are_gates(network, table, gates)
     except BREAKDOWNS:
         return None
     linear = (bare == bare[0]).all(0)

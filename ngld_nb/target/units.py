@@ -44,6 +44,11 @@ class Units:
     y_shape: list[int] | None = None  # of one row
     floats: list[str] | None = None  # the whole-number inputs that the model takes as floats
 
+    @property
+    def scales(self) -> tuple[Tensor | None, ...]:
+        """The first four fields."""
+        return self.x_mean, self.x_std, self.y_mean, self.y_std
+
     def inputs(self, inputs: Inputs, network: Network) -> Inputs:
         """`inputs`, ready for `network`."""
         if self.x_mean is not None and self.x_std is not None:
