@@ -3549,6 +3549,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'ngld_nb/target/energy.py')},
             'ngld_nb.target.far_targets': { 'ngld_nb.target.far_targets.errors_of': ( 'target/far_targets.html#errors_of',
                                                                                       'ngld_nb/target/far_targets.py'),
+                                            'ngld_nb.target.far_targets.falls_short': ( 'target/far_targets.html#falls_short',
+                                                                                        'ngld_nb/target/far_targets.py'),
                                             'ngld_nb.target.far_targets.head_of': ( 'target/far_targets.html#head_of',
                                                                                     'ngld_nb/target/far_targets.py'),
                                             'ngld_nb.target.far_targets.size_of': ( 'target/far_targets.html#size_of',

@@ -93,12 +93,18 @@ def test_every_chain_finds_parameters_that_are_far_from_their_start(name, option
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("sign", [1, -1])
-def test_a_start_chooses_among_valleys_that_are_equally_good(sign):
-    t, y, _ = observed(lambda a, s, t: a * torch.exp(-((t / s) ** 2)), 40.0, 2.0)
-    model = builder(lambda a, s, t: a * torch.exp(-((t / s) ** 2)))()
-    model.w.data[1] = sign
-    assert (fit(model, (t, y), **QUICK | {"steps": 100}).weights("w")[..., 1] * sign > 1.9).all()
+@pytest.mark.parametrize(("start", "valley"), [(2.5, 3.0), (-0.5, -1.0)])
+def test_a_start_chooses_among_valleys_that_are_about_as_good(start, valley):
+    """The two fit equally, and the prior favours the second by 4 nats."""
+
+    def bell(a, s, t):
+        return a * torch.exp(-((t / (s - 1)) ** 2))
+
+    t, y, _ = observed(bell, 2.0, 3.0)
+    model = builder(bell)()
+    model.w.data[1] = start
+    post = fit(model, (t, y), **QUICK | {"steps": 100, "prior": 1})
+    assert post.weights("w")[..., 1].mean() == pytest.approx(valley, abs=0.2)
 
 
 def test_a_comparison_goes_on_without_dropout():
