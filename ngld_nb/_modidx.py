@@ -1578,6 +1578,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'ngld_nb/posterior/predictor.py')},
             'ngld_nb.posterior.readings': { 'ngld_nb.posterior.readings.best_reading': ( 'posterior/readings.html#best_reading',
                                                                                          'ngld_nb/posterior/readings.py'),
+                                            'ngld_nb.posterior.readings.cut_down': ( 'posterior/readings.html#cut_down',
+                                                                                     'ngld_nb/posterior/readings.py'),
                                             'ngld_nb.posterior.readings.trial_loss': ( 'posterior/readings.html#trial_loss',
                                                                                        'ngld_nb/posterior/readings.py')},
             'ngld_nb.posterior.records': { 'ngld_nb.posterior.records.calibrate': ( 'posterior/records.html#calibrate',

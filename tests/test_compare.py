@@ -191,7 +191,13 @@ def test_the_risk_is_that_of_the_surest_rows():
     assert risk[19] == pytest.approx(1 - metrics.accuracy(probs[surest], labels[surest]))
 
 
-def test_a_tangent_that_leaves_the_likelihoods_range_is_explained_and_stops_no_other_method():
+def test_a_tangent_that_leaves_the_likelihoods_range_is_explained_and_stops_no_other_method(
+    monkeypatch,
+):
+    monkeypatch.setattr(
+        "torch.distributions.Distribution._validate_args", False
+    )  # as compiling does
+
     def make():
         return Custom(lambda m, x: m.net(x).softmax(1), net=mlp())
 

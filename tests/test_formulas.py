@@ -107,6 +107,17 @@ def test_a_start_chooses_among_valleys_that_are_about_as_good(start, valley):
     assert post.weights("w")[..., 1].mean() == pytest.approx(valley, abs=0.2)
 
 
+@pytest.mark.parametrize("standardise", [True, False])
+def test_swag_is_not_widened_by_a_large_offset(standardise):
+    def make():
+        scalars = {name: nn.Parameter(0.5 + torch.rand(())) for name in "akc"}
+        return Custom(lambda m, t: m.a * torch.exp(-m.k * t) + m.c, **scalars)
+
+    t, y, _ = observed(lambda t: 293 + 5 * torch.exp(-t))
+    post = fit(make, (t, y), **QUICK | {"method": "swag", "standardise": standardise})
+    assert post.predict(t).std.mean() < 0.2
+
+
 def test_a_comparison_goes_on_without_dropout():
     t, y, _ = observed(*CURVES["line"])
     options = {"likelihood": "gaussian", "steps": 100, "progress": False}

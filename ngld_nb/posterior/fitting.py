@@ -132,7 +132,7 @@ def fit(
             it keep their own units, unless a short trial does better without.
             A hundred columns or more that are mostly zero may share a floor under their scales.
             Without it a new model's y is still scaled, unless `prior` is given or the output is
-            bounded, or the model is a nonlinear formula, or adds unscaled inputs to its output.
+            bounded, or a sampler gets a nonlinear formula, or adds unscaled inputs to its output.
             A trained model gets all its data as it is, even if it is another fit's `.model`.
         folder: Keep the samples there, and not in memory. The same call resumes a stopped run.
         progress: Whether to show a progress bar.
@@ -177,8 +177,9 @@ def fit(
             prior_std=call["prior"],
             validation=validation,
             hold_out=stops_early and not began_on_all_rows(folder),
+            trains=explorer.trains,
         )
-        problem = best_reading(assembled(begun=units_in(folder)), assembled)
+        problem = best_reading(assembled(begun=units_in(folder)), assembled, explorer.trains)
         context.enter_context(owning(folder))
         if not explorer.trains:  # small batches and dropout are part of those methods
             free = batch_size is None and not began_on_these_batches(folder, problem)

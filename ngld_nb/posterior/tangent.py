@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .storage import Sample
 from ..target.batches import Inputs
-from ..target.likelihoods import Likelihood, Own
+from ..target.likelihoods import Likelihood, Own, validating
 from ..target.network import Network, Tensors
 
 # %% ../../nbs/posterior/tangent.ipynb #335b8ae3
@@ -69,7 +69,8 @@ def check_range(likelihood: Likelihood, sample: Sample, output: Tensor) -> None:
     if not may_leave_range(likelihood, sample):
         return
     try:
-        likelihood(output, torch.ones(()))
+        with validating(True):  # torch.compile turns that off for good
+            likelihood(output, torch.ones(()))
     except ValueError as error:
         raise OutOfRange(
             'method="laplace" linearises the model, whose outputs then leave the range that the '

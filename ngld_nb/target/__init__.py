@@ -118,11 +118,13 @@ def assemble(
     prior_std: float | None = None,
     validation: Any = None,
     hold_out: bool = False,
+    trains: bool = False,
     begun: Units | None = None,
 ) -> Problem:
     """The arguments are `fit`'s, checked.
 
-    `hold_out` takes validation rows if there are none. `begun` has units that must be kept.
+    `hold_out` takes validation rows if there are none. `trains` is whether the method uses Adam.
+    `begun` has units that must be kept.
     """
     most = batch_size or likelihood.batch_size
     batch_size = batch_size or usual_batch_size(data, likelihood)
@@ -133,7 +135,7 @@ def assemble(
     repeated = [] if maker.trained else repeated_matrices(scout, maker(0))
     scale_x = standardise and not maker.trained
     fresh = not maker.trained and prior_std is None
-    scaling = Scaling(scale_x, likelihood.has_units and (scale_x or fresh), begun)
+    scaling = Scaling(scale_x, likelihood.has_units and (scale_x or fresh), begun, for_adam=trains)
     with evaluating(scout.model):
         prepared = prepare(data, scout, likelihood, batch_size, scaling, maker.seed)
         sets = [prepared.data]

@@ -89,7 +89,7 @@ def formula_of(network: Network, batch: Batch) -> Formula | None:
     J, f, x, slopes, y, far = (p.detach().cpu().double().reshape(len(rows), -1) for p in parts)
     if not torch.cat([J, f, slopes, y], 1).isfinite().all():
         return None
-    is_linear = (far - f).norm() <= 1e-3 * f.norm()
+    is_linear = slopes.any() and (far - f).norm() <= 1e-3 * f.norm()  # else it may be saturated
     return Formula(J, f, x, slopes, y, bool(is_linear))
 
 

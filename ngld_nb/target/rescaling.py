@@ -39,6 +39,7 @@ class Scaling:
     y: bool
     begun: Units | None = None  # of a run that is resumed, and keeps them
     centres: bool = True  # whether y is centred, if it is scaled
+    for_adam: bool = False  # whose steps suit a formula's parameters only if those are near 1
 
 
 class Sight(NamedTuple):
@@ -61,13 +62,15 @@ def for_network(sight: Sight, scaling: Scaling, has_table: bool) -> Scaling:
     if scaling.x:
         return scaling
     _, error = first_guess(network, likelihood, batch)
-    if output_range(network, batch.inputs) != (-math.inf, math.inf) or error < 1 / 2:
-        return replace(scaling, y=False)
     formula = formula_of(network, batch)
+    if formula and not formula.is_linear and is_law(network, batch):
+        keeps_units = not scaling.for_adam  # its range cannot be probed: its weights interact
+    else:
+        keeps_units = output_range(network, batch.inputs) != (-math.inf, math.inf)
+    if keeps_units or error < 1 / 2:
+        return replace(scaling, y=False)
     if formula is None:
         return scaling
-    if not formula.is_linear and is_law(network, batch):
-        return replace(scaling, y=False)
     return replace(scaling, y=formula.may_scale_y(), centres=formula.may_centre_y())
 
 # %% ../../nbs/target/rescaling.ipynb #86d5d618

@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['IGNORED', 'OwnLikelihood', 'shape_of', 'has_labels', 'same_entries', 'extra_axis', 'support_of', 'drawn_from',
-           'Likelihood', 'per_output', 'log_density', 'unchecked', 'Own', 'check_not_a_loss', 'likelihood_of']
+           'Likelihood', 'per_output', 'log_density', 'validating', 'unchecked', 'Own', 'check_not_a_loss',
+           'likelihood_of']
 
 # %% ../../../nbs/target/likelihoods/index.ipynb #dbf11ece
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -173,14 +174,19 @@ def log_density(law: Distribution, y: Tensor) -> Tensor:
 
 
 @contextmanager
-def unchecked() -> Iterator[None]:
-    """Let distributions skip their checks, which are slow, and raise where a step has failed."""
+def validating(checks: bool) -> Iterator[None]:
+    """Within it, distributions check their arguments, or do not."""
     before = Distribution._validate_args
-    Distribution.set_default_validate_args(False)
+    Distribution.set_default_validate_args(checks)
     try:
         yield
     finally:
         Distribution.set_default_validate_args(before)
+
+
+def unchecked() -> AbstractContextManager[None]:
+    """Let distributions skip their checks, which are slow, and raise where a step has failed."""
+    return validating(False)
 
 # %% ../../../nbs/target/likelihoods/index.ipynb #f820a72d
 OwnLikelihood = Callable[[Tensor], Distribution]
