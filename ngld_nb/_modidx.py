@@ -4009,7 +4009,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'ngld_nb/target/valleys.py'),
                                         'ngld_nb.target.valleys.is_searched': ( 'target/valleys.html#is_searched',
                                                                                 'ngld_nb/target/valleys.py'),
-                                        'ngld_nb.target.valleys.repeated': ('target/valleys.html#repeated', 'ngld_nb/target/valleys.py')},
+                                        'ngld_nb.target.valleys.with_more': ('target/valleys.html#with_more', 'ngld_nb/target/valleys.py')},
             'ngld_nb.target.vetting': { 'ngld_nb.target.vetting.check_class_counts': ( 'target/vetting.html#check_class_counts',
                                                                                        'ngld_nb/target/vetting.py'),
                                         'ngld_nb.target.vetting.check_masked_labels': ( 'target/vetting.html#check_masked_labels',

@@ -52,6 +52,16 @@ def test_a_law_of_the_year_gets_that_standardised_and_its_zero_kept():
     assert post.predict(1e6 + t.double()).report(f)["rmse"] < 0.06
 
 
+def test_the_search_tries_the_same_candidates_for_any_number_of_chains():
+    data, tried = observed(*CURVES["decay"])[:2], []
+    for chains in 1, 3:
+        with patch.object(valleys, "descend", wraps=valleys.descend) as descend:
+            options = {"steps": 100, "standardise": False, "chains": chains}
+            fit(builder(CURVES["decay"][0]), data, **QUICK | options)
+        tried.append(descend.call_args.args[1][chains:])
+    assert len(tried[0]) == valleys.CANDIDATES and tried[0].equal(tried[1])
+
+
 @pytest.mark.parametrize("power", [1, 2])
 def test_a_larger_formula_that_the_scaling_changes_is_warned_of(power, recwarn):
     def make():
