@@ -131,8 +131,8 @@ def fit(
             parameters, a bounded output, and a column that is added to the output or multiplies
             it keep their own units, unless a short trial does better without.
             A hundred columns or more that are mostly zero may share a floor under their scales.
-            Without it a new model's y is still scaled, unless `prior` is given or the output is
-            bounded, or a sampler gets a nonlinear formula, or adds unscaled inputs to its output.
+            Without it a new model's y is still scaled, unless `prior` is given, the output is
+            bounded or has unscaled inputs added to it, or a nonlinear formula is sampled.
             A trained model gets all its data as it is, even if it is another fit's `.model`.
         folder: Keep the samples there, and not in memory. The same call resumes a stopped run.
         progress: Whether to show a progress bar.
