@@ -63,7 +63,7 @@ def has_same_gradient(twin: Target, target: Target, weights: Weights) -> bool:
     """At the model's own weights, which are disturbed in case some start at zero."""
     start, batch = chain_of(weights, 0), target.data.examples[0]
     network, found = target.network, []
-    names = [name for group in target.prior.groups for name in group.names]
+    names = target.prior.weight_names
     near = start | {name: w[None] for name, w in wild(network, names, 0.01).items()}
     for each in (twin, target):
         with seeded(0):

@@ -32,7 +32,7 @@ def is_joint(target: Target) -> bool:
 
 def joint_block(target: Target, rotation: Tensor | None = None) -> Block:
     """All the network's sampled weights, as one row."""
-    names = [name for group in target.prior.groups for name in group.names]
+    names = target.prior.weight_names
     return Block(names=names, left=None, right=rotation, flat=True)
 
 # %% ../../nbs/methods/joint.ipynb #e377b94f

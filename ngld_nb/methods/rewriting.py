@@ -129,7 +129,7 @@ def is_sole_reader(
 def on_changed_rows(target: Target, first: Group, whole: Batch, table: Tensor) -> Target | None:
     """`target` with `table` for the inputs of `whole`, if only `first` reads them."""
     x = table.to(whole.inputs).reshape(whole.inputs.shape)
-    sampled = [name for group in target.prior.groups for name in group.names]
+    sampled = target.prior.weight_names
     if not is_sole_reader(target.network, sampled, first, whole.inputs, x):
         return None
     epochs = epochs_in_memory(Batch(x, whole.y), target.data.examples[0].rows)

@@ -78,7 +78,7 @@ def digests(problem: Problem) -> dict[str, str]:
 def new_run(problem: Problem, call: dict[str, Any], kind: str, resumable: bool) -> Run:
     """The record of a run that has not begun."""
     target = problem.target
-    call = call | {"params": [name for group in target.prior.groups for name in group.names]}
+    call = call | {"params": target.prior.weight_names}
     if resumable:
         call |= digests(problem)
     with evaluating(problem.network.model):

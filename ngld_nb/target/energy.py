@@ -69,8 +69,7 @@ class Target:
     @property
     def size(self) -> int:
         """The number of the network's weights that are sampled."""
-        names = [name for group in self.prior.groups for name in group.names]
-        return sum(self.network.tensors[name].numel() for name in names)
+        return sum(self.network.tensors[name].numel() for name in self.prior.weight_names)
 
     def misfit(self, weights: Weights, batch: Batch) -> Tensor:
         """Minus the log-likelihood of `batch` alone: `(chains,)`."""

@@ -43,7 +43,8 @@ def for_regression(
         units.y_mean, units.y_std = None, None
     elif roles.gates.any():
         size = float(gate_of(network, batch.inputs).square().mean().sqrt())
-        units.y_mean, units.y_std = 0 * units.y_mean, units.y_std.hypot(units.y_mean) / size
+        scaled = units.uncentred(size)
+        units.y_mean, units.y_std = scaled.y_mean, scaled.y_std
     elif carried.any() and units.y_mean.any() and (roles.linear & may)[carried].all():
         links = links_of(network, likelihood, batch.inputs) & carried
         x_std, units.y_std = shared_scales(units.x_std, units.y_std, links)

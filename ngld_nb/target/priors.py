@@ -71,10 +71,14 @@ class Prior:
     usual: Tensor | None = None  # the default variances, if the user stated another
 
     @property
+    def weight_names(self) -> list[str]:
+        """Of the network's weights that are sampled."""
+        return [name for group in self.groups for name in group.names]
+
+    @property
     def names(self) -> list[str]:
         """Of all that is sampled, with the noise last."""
-        noise = [] if self.noise_rate is None else [NOISE]
-        return [name for group in self.groups for name in group.names] + noise
+        return self.weight_names + ([] if self.noise_rate is None else [NOISE])
 
     def energy(self, weights: Weights) -> Tensor:
         """`(chains,)`."""

@@ -8,7 +8,7 @@ __all__ = ['moved', 'Units', 'Moments', 'shared_axes', 'robust', 'robust_pooled'
 # %% ../../nbs/target/units.ipynb #a56b6ab4
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -48,6 +48,12 @@ class Units:
     def scales(self) -> tuple[Tensor | None, ...]:
         """The first four fields."""
         return self.x_mean, self.x_std, self.y_mean, self.y_std
+
+    def uncentred(self, size: float = 1.0) -> "Units":
+        """Those in which 0 stays 0 for the targets, and their root mean square is `size`."""
+        if self.y_mean is None or self.y_std is None:
+            return self
+        return replace(self, y_mean=0 * self.y_mean, y_std=self.y_std.hypot(self.y_mean) / size)
 
     def inputs(self, inputs: Inputs, network: Network) -> Inputs:
         """`inputs`, ready for `network`."""

@@ -126,7 +126,7 @@ def in_best_valley(target: Target, weights: Weights) -> Weights:
 
     is_good = lowest <= lowest.min() + MARGIN
     found = space.weights(ends)
-    names = [name for group in target.prior.groups for name in group.names]
+    names = target.prior.weight_names
     there, here = (in_a_row(each, names).asinh() for each in (found, weights))
     distances = torch.cdist(here, there).where(is_good, torch.inf)
     distances.diagonal().masked_fill_(is_good[:chains], -1)
