@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import Custom
+from helpers import Custom, draw
 from torch import nn
 from torch.nn.utils.parametrizations import orthogonal
 
@@ -114,3 +114,15 @@ def test_a_trained_adapter_gets_the_narrow_prior_of_a_new_one(size, expected):
     names = [group.names[0] for group in problem.target.prior.groups]
     found = problem.weights[VARIANCES][0, names.index("up.weight")]
     assert float(found) == pytest.approx(expected, rel=0.01)
+
+
+def test_laplace_is_not_widened_by_what_batch_norm_hides():
+    def make_model():
+        first = nn.utils.parametrizations.weight_norm(nn.Linear(4, 16))
+        return nn.Sequential(first, nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 1))
+
+    x = draw(400, 4, seed=0)
+    y = x[:, 0] + x[:, 1].sin() + 0.3 * draw(400, seed=1)
+    options = {"likelihood": "gaussian", "method": "laplace", "steps": 600, "samples": 40}
+    post = fit(make_model, (x, y), progress=False, **options)
+    assert post.predict(x).report(y)["width"] < 1.5 * (2 * 1.96 * 0.3)

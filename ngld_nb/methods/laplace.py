@@ -29,6 +29,7 @@ from .warm_up import movable
 from ..preconditioners.kfac import KFAC
 from ..target.energy import Target, settled
 from ..target.loaders import seeded
+from ..target.network import sampling_mode
 from ..target.priors import NOISE, VARIANCES, Weights
 
 # %% ../../nbs/methods/laplace.ipynb #13db36db
@@ -37,10 +38,9 @@ def curvature(target: Target, weights: Weights) -> tuple[list[Block], Tensor]:
     data = target.data
     batches = min(math.ceil(10_000 / data.rows), 100) * data.per_epoch
     means: Means = [[{} for _ in plain_blocks(target)] for _ in weights[VARIANCES]]
-    copies = {name: w.clone() for name, w in weights.items()}  # running statistics would change
     for number in range(batches):
         last = number == batches - 1
-        means, _ = measure(target, copies, data.batch(number), means, 1.0, last, KFAC)
+        means, _ = measure(target, weights, data.batch(number), means, 1.0, last, KFAC)
     return metric_of(target, weights, means)
 
 # %% ../../nbs/methods/laplace.ipynb #eea85fab
@@ -48,8 +48,7 @@ def whole_root(target: Target, weights: Weights) -> Tensor:
     """R `(chains, d, d)`, with RᵀR = F."""
     batches = target.data.per_epoch
     draws = math.ceil(1000 / batches)
-    copies = {name: w.clone() for name, w in weights.items()}
-    G = [drawn_gradients(target, copies, target.data.batch(n), draws) for n in range(batches)]
+    G = [drawn_gradients(target, weights, target.data.batch(n), draws) for n in range(batches)]
     return running_root(None, torch.cat(G, 1) / batches**0.5, share=1.0)
 
 # %% ../../nbs/methods/laplace.ipynb #03d73d59
@@ -88,7 +87,12 @@ class Laplace(Descent):
         return moved_by(state["own"]["blocks"], state["weights"], move)
 
     def _finished(self, state: State) -> State:
-        target, weights = self.target, settled(self.target, state["weights"])
+        weights = settled(self.target, state["weights"])
+        with sampling_mode(self.target.network.model):  # running statistics stay as they are
+            return self._with_gaussian(state, weights)
+
+    def _with_gaussian(self, state: State, weights: Weights) -> State:
+        target = self.target
         blocks, S = curvature(target, weights)
         counts, variances = sizes(blocks, weights), weights[VARIANCES][0]
         parts = S.split(counts, 1)
