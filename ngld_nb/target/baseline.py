@@ -99,7 +99,7 @@ def number_score(likelihood: Likelihood, outputs: list[Tensor], ys: list[Tensor]
 
 def other_score(likelihood: Likelihood, outputs: list[Tensor], ys: list[Tensor]) -> Tensor:
     """For labels, counts, and a user's own likelihood."""
-    constant, pooled = best_constant(likelihood, outputs, ys)
+    constant, pooled = best_constant(likelihood, outputs, ys, walled=True)
     if outputs[0].ndim <= 2 or len({output.shape[1:] for output in outputs}) > 1:
         return pooled
     free = outputs[0][0].numel() - constant.numel()
@@ -108,7 +108,7 @@ def other_score(likelihood: Likelihood, outputs: list[Tensor], ys: list[Tensor])
     chance = chance_gain(free, len(pooled))
     if likelihood.takes_logits and chance > -pooled.mean():  # even certainty would not win
         return pooled
-    apart = best_constant(likelihood, outputs, ys, apart=True)[1] - chance
+    apart = best_constant(likelihood, outputs, ys, apart=True, walled=True)[1] - chance
     return apart if apart.mean() > pooled.mean() else pooled
 
 

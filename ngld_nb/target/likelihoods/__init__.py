@@ -89,6 +89,7 @@ class Likelihood:
     outliers: ClassVar[bool] = False  # whether y's scale must be measured robustly
     takes_logits: ClassVar[bool] = False  # whether probabilities would be mistaken for its output
     takes_log_rate: ClassVar[bool] = False  # or a rate
+    takes_log_std: ClassVar[bool] = False  # or a standard deviation
     steps: ClassVar[int] = 4000  # the defaults of fit
     batch_size: ClassVar[int] = 256
 

@@ -18,6 +18,7 @@ class Heteroscedastic(Likelihood):
     name = "heteroscedastic"
     advice = "It should return the means, and then the logs of the standard deviations."
     has_units = True
+    takes_log_std = True
     steps = 16_000
     batch_size = 2048
 
@@ -30,6 +31,11 @@ class Heteroscedastic(Likelihood):
 
     def meet(self, output: Tensor, y: Tensor | None) -> None:
         self.axis = self.axis or extra_axis(output, y)
+        if self.axis is None and output.ndim == 3 and output.shape[1:] == (2, 2):
+            raise ValueError(
+                f"It is not clear which axis of the output {tuple(output.shape)} parts the means "
+                f"from the noises. Return one row of four numbers. {self.advice}"
+            )
         if self.axis is None or output.ndim < 2 or output.shape[self.axis] % 2:
             raise ValueError(
                 "The model must return two numbers for each target, and returns the shape "

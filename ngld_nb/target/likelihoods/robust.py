@@ -27,6 +27,7 @@ class Robust(Heteroscedastic):
     name = "robust"
     noisy = True
     outliers = True
+    takes_log_std = False
 
     def __call__(self, output: Tensor, noise: Tensor) -> distributions.Distribution:
         mean, o = output.chunk(2, self.axis or -1)
