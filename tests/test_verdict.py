@@ -286,3 +286,25 @@ def test_a_few_rows_that_undo_all_the_gain_are_pointed_out():
     x[17] = 1000
     assert "row 17 loses" in post.diagnose(x, y=y).advice
     assert "their rows match" in post.diagnose(X, y=-y).advice
+
+
+@pytest.mark.parametrize(
+    ("noise", "words"), [(0.5, None), (0.9, "too narrow"), (0.02, "far too wide")]
+)
+def test_intervals_that_are_far_off_get_a_note(noise, words):
+    found = around(line()).diagnose(X, y=F + noise * torch.randn_like(F), batch_size=64)
+    assert found.usable and found.advice.startswith("Usable.") == (words is None)
+    assert (words or "Usable.") in found.advice
+
+
+def test_missing_targets_are_not_counted_as_misses():
+    y = torch.cat([Y, Y], 1)
+    y[::2, 1] = torch.nan
+    assert "intervals" not in around(line(2.0, 2.0)).diagnose(X, y=y).advice
+
+
+@pytest.mark.parametrize(("slope", "is_idle"), [(0.0, True), (0.4, False)])
+def test_a_target_that_was_not_learnt_is_named(slope, is_idle):
+    y = torch.cat([Y, 0.4 * X[:, :1] + 0.3 * torch.randn_like(Y)], 1)
+    found = around(line(2.0, slope)).diagnose(X, y=y, batch_size=64)
+    assert found.usable and ("column 1 of y" in found.advice) == is_idle
