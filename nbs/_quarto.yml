@@ -247,6 +247,7 @@ website:
               - posterior/index.ipynb
               - posterior/fitting.ipynb
               - posterior/arguments.ipynb
+              - posterior/budget.ipynb
               - posterior/readings.ipynb
               - posterior/planning.ipynb
               - posterior/drawing.ipynb
@@ -280,6 +281,8 @@ website:
               - posterior/evidence.ipynb
               - posterior/tally.ipynb
               - posterior/confidence.ipynb
+              - posterior/ranks.ipynb
+              - posterior/idle_targets.ipynb
               - posterior/scores.ipynb
           - section: Estimators
             contents:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..checks import real, whole
 from ..methods import Method
+from .budget import affordable_steps
 from ..target.energy import Target
 
 # %% ../../nbs/posterior/arguments.ipynb #f2312563
@@ -49,8 +50,10 @@ def checked_calibrate(calibrate: Any) -> dict[str, bool]:
     return {} if calibrate is None else {"calibrate": bool(calibrate)}
 
 # %% ../../nbs/posterior/arguments.ipynb #e853ccbf
-def usual_steps(target: Target, explorer: type[Method]) -> int:
+def usual_steps(target: Target, explorer: type[Method], costly: bool) -> int:
     """Of each chain, if the call states none."""
+    if costly and not explorer.trains:
+        return affordable_steps(target)
     few_batches = 1 < target.data.per_epoch <= 20
     if explorer.name == "langevin" and target.likelihood.takes_logits and few_batches:
         return 3000

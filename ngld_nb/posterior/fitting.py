@@ -30,6 +30,7 @@ from ngld_nb.posterior.arguments import (
     checked_temperature,
     usual_steps,
 )
+from .budget import is_costly, on_batches, smaller_batch
 from .collection import Posterior
 from .drawing import samples_of
 from ngld_nb.posterior.planning import (
@@ -121,11 +122,13 @@ def fit(
             A trained model that has seen these rows needs `validation` for this. Under a new
             head `fit` may not notice that it has, so then pass that or False.
         chains: 4 for a sampler, 5 members for "ensemble", and otherwise 1.
-        steps: The most of each chain: 16,000 for measured numbers, and else 3,000 or 4,000. With
-            0, "laplace" keeps a trained model's weights, which every method otherwise moves.
+        steps: The most of each chain: 16,000 for measured numbers, or down to 4,000 if the model
+            is costly, and else 3,000 or 4,000. With 0, "laplace" keeps a trained model's weights,
+            which every method otherwise moves.
         samples: The most to keep of each chain.
-        batch_size: The most rows in a step: 64 to 256, 2,048 for measured numbers, or a
-            DataLoader's own. Without it, a sampler takes all of a small table at every step.
+        batch_size: The most rows in a step: 64 to 256, or a DataLoader's own. For measured numbers
+            it is 2,048, or down to 256 if the model is costly, as a recurrent or convolutional one
+            mostly is. Without it, a sampler takes all of a small table at every step.
         standardise: Whether to centre and scale the columns of a lone table, and regression's y.
             A model that is seen to scale them itself gets them as they are. A formula of up to 16
             parameters, a bounded output, and a column that is added to the output or multiplies
@@ -184,8 +187,12 @@ def fit(
         if not explorer.trains:  # small batches and dropout are part of those methods
             free = batch_size is None and not began_on_these_batches(folder, problem)
             problem = quickened(problem, explorer, data, free, workers)
-        if steps is None and call_in(folder).get("steps") != call["steps"]:
-            call["steps"] = usual_steps(problem.target, explorer)
+        begun, costly = call_in(folder), is_costly(problem.target, explorer)
+        may_cut = costly and batch_size is None and begun.get("batch_size") != call["batch_size"]
+        if may_cut and (size := smaller_batch(problem, data)):
+            problem, call["batch_size"] = on_batches(problem, assembled, size), size
+        if steps is None and begun.get("steps") != call["steps"]:
+            call["steps"] = usual_steps(problem.target, explorer, costly)
         torch.set_num_threads(workers)
         run = new_run(problem, call, explorer.kind, resumable=folder is not None)
         kept = carry_out(problem, explorer, run, forward is not None, folder, progress)

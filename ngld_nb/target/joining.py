@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .batches import Batch, is_tabular, tensors_in
+from .batches import Batch, is_tabular, take, tensors_in
 from .data import Data, epochs_in_memory, survey
 from .energy import Target, chain_of
 from .heads import watching
@@ -41,14 +41,14 @@ def steady_rows(data: Data) -> Batch | None:
     return whole if agree(column_sums(whole), column_sums(again), 1e-9) else None
 
 # %% ../../nbs/target/joining.ipynb #57df0313
-def rows_stand_alone(target: Target, weights: Weights, whole: Batch) -> bool:
-    """Whether the rows of the first batch give the same outputs within `whole`."""
-    first, one = next(target.data.everything()), chain_of(weights, 0)
+def rows_stand_alone(target: Target, weights: Weights, whole: Batch, rows: slice) -> bool:
+    """Whether those `rows` give the same outputs by themselves as within `whole`."""
+    some, one = Batch(take(whole.inputs, rows), whole.y[rows]), chain_of(weights, 0)
     with seeded(0, target.network.like.device):
         one = {name: w + 0.1 * torch.randn_like(w) for name, w in one.items()}
     try:
-        with target.running(one, first) as alone, target.running(one, whole) as among_all:
-            return agree(alone, among_all[:, : first.rows])
+        with target.running(one, some) as alone, target.running(one, whole) as among_all:
+            return agree(alone, among_all[:, rows])
     except FAILURES:  # the model is written for one size of batch
         return False
 
@@ -58,7 +58,8 @@ def in_one_batch(target: Target, weights: Weights) -> Target | None:
     if target.data.is_whole:
         return target
     whole = None if target.learners else steady_rows(target.data)
-    if whole is None or not rows_stand_alone(target, weights, whole):
+    first = slice(next(target.data.everything()).rows)
+    if whole is None or not rows_stand_alone(target, weights, whole, first):
         return None
     return replace(target, data=survey(epochs_in_memory(whole, whole.rows), target.data.seed))
 
@@ -67,8 +68,11 @@ MOST_ROWS = 10_000
 MOST_PRODUCTS = 10**7
 
 
-def products(target: Target) -> float:
-    """About how many multiplications a pass over all the rows takes."""
+def products(target: Target, spared: int = 0) -> float:
+    """About how many multiplications a pass over all the rows takes.
+
+    Every weight counts at least once for each row, but for so many that are `spared`.
+    """
     batch, counts = target.data.examples[0], []
 
     def count(layer: nn.Module, _: Any, __: Any, output: Any) -> None:
@@ -80,7 +84,7 @@ def products(target: Target) -> float:
     model = target.network.model
     with watching(model.modules(), count):
         target.network.output(batch.inputs)
-    at_least = batch.rows * sum(weight.numel() for weight in model.parameters())
+    at_least = batch.rows * (sum(weight.numel() for weight in model.parameters()) - spared)
     return max(sum(counts), at_least) * target.data.rows / batch.rows
 
 
