@@ -574,3 +574,12 @@ def test_a_compiled_part_gives_the_plain_model_s_samples(method):
 
     compiled = probs(lambda part: torch.compile(part, backend="aot_eager", fullgraph=True))
     assert torch.equal(compiled, probs(lambda part: part))
+
+
+def test_a_row_given_as_a_dict_is_told_what_to_pass():
+    table = pd.DataFrame(X.numpy(), columns=list("abcd"))
+    post = quick(mlp, (table, Y))
+    row = table.iloc[0].to_dict()
+    with pytest.raises(ValueError, match=r"pandas.DataFrame\(\[x\]\)"):
+        post.predict(row)
+    assert post.predict(pd.DataFrame([row])).probs.shape == (1, 2)

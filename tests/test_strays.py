@@ -66,3 +66,12 @@ def test_a_language_model_whose_labels_are_its_inputs(shifted):
         labels = nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
     words = said(lambda: nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7)), (tokens, labels))
     assert ("learns to copy" in words) != shifted
+
+
+@pytest.mark.parametrize("value", [0.0, 0.1])
+def test_a_target_that_never_varies_is_warned_of(value):
+    x = torch.randn(300, 2)
+    y = torch.cat([x, torch.full([300, 1], value)], 1)
+    options = {"likelihood": "gaussian", "method": "ensemble", "chains": 1, "progress": False}
+    with pytest.warns(UserWarning, match="1 of the 3 targets in a row never vary"):
+        fit(lambda: nn.Linear(2, 3), (x, y), steps=100, batch_size=70, **options)

@@ -230,6 +230,11 @@ class Reader:
         if not (isinstance(x, Mapping) or self._several(x) or is_graph(x)):
             return by_name("x", x, self.columns.get("x"))
         inputs = mapped(self._rows, x)
+        if isinstance(x, Mapping) and all(map(np.isscalar, x.values())):
+            raise ValueError(
+                "x is a dict of single values, and inputs need an axis of rows. For one row of a "
+                "table, pass pandas.DataFrame([x])."
+            )
         count_rows(inputs)
         return inputs
 

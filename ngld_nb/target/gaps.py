@@ -51,6 +51,11 @@ class Spread(NamedTuple):
         squares = self.variance + (self.mean - mean).square()
         return type(self)(known, mean, (shares * squares).sum(list(axes), keepdim=True))
 
+    def varies(self) -> Tensor:
+        """Whether each entry does, by more than the rounding of these sums."""
+        rounding = self.known * torch.finfo(self.mean.dtype).eps * self.mean.abs()
+        return self.variance.sqrt() > rounding
+
     def joined(self, other: Self | None) -> Self:
         """With `other`, which is of further rows."""
         if other is None:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['is_table', 'first_units', 'checked_law', 'usual_batch_size', 'Prepared', 'in_units', 'warn_of_large_inputs',
-           'warn_of_angles', 'warn_of_gaps', 'prepare', 'held_out']
+           'warn_of_angles', 'warn_of_steady_targets', 'warn_of_gaps', 'prepare', 'held_out']
 
 # %% ../../nbs/target/preparation.ipynb #59e512bf
 import warnings
@@ -124,6 +124,19 @@ def warn_of_angles(law: Any) -> None:
         )
 
 
+def warn_of_steady_targets(moments: Moments) -> None:
+    """If only some never vary. Each has a noise of its own."""
+    steady = moments.steady_targets()
+    if steady.any() and not steady.all():
+        warnings.warn(
+            f"{int(steady.sum()):,} of the {len(steady):,} targets in a row never vary. They get "
+            "next to no noise, which slows a sampler, and gives an enormous NLL to any new row in "
+            "which they do vary. Drop them, or state one noise for all, as in "
+            "likelihood=lambda f: torch.distributions.Normal(f, 0.1).",
+            stacklevel=2,
+        )
+
+
 def warn_of_gaps(moments: Moments) -> None:
     """If some targets are missing."""
     if moments.missing:
@@ -176,6 +189,7 @@ def prepare(
     probe = units.batch(first, network)
 
     warn_of_gaps(moments)
+    warn_of_steady_targets(moments)
     warn_of_angles(law)
     warn_of_unshifted_labels(first, likelihood)
     warn_of_stray_targets(raw.examples, likelihood)

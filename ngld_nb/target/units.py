@@ -115,6 +115,12 @@ class Moments:
             self._pooled = Spread.of(y.flatten()).joined(self._pooled)
             self._y = Spread.of(y).joined(self._y) if len(self.shapes) == 1 else None
 
+    def steady_targets(self) -> Tensor:
+        """Whether each entry of a row of y is the same in 20 rows or more, and all that have it."""
+        if self._y is None:
+            return torch.zeros(0, dtype=torch.bool)
+        return (~self._y.varies() & (self._y.known >= 20)).flatten()
+
     def x(self) -> tuple[Tensor, Tensor] | None:
         """Of each column, if x is a table, and not sequences of several lengths."""
         if self._x is None or len(self._widths) != 1:
@@ -134,9 +140,7 @@ class Moments:
                 "it. Drop that target, and its output."
             )
         warn_of_scarce_targets(spread.known.expand(shape)[0])
-        std = spread.variance.sqrt()
-        rounding = spread.known * torch.finfo(std.dtype).eps * spread.mean.abs()
-        std = std.where(std > rounding, 1.0)
+        std = spread.variance.sqrt().where(spread.varies(), 1.0)
         return spread.mean.expand(shape).flatten(), std.expand(shape).flatten()
 
 # %% ../../nbs/target/units.ipynb #3313f708
