@@ -248,6 +248,7 @@ website:
               - posterior/fitting.ipynb
               - posterior/arguments.ipynb
               - posterior/budget.ipynb
+              - posterior/head_start.ipynb
               - posterior/readings.ipynb
               - posterior/planning.ipynb
               - posterior/drawing.ipynb

@@ -238,7 +238,9 @@ class Descent(Method):
         )
 
     def _tried(self, state: State, shares: list[float]) -> State:
-        target, state = replace(self.target, together=state["own"]["together"]), with_copies(state)
+        target, state = self.target, with_copies(state)
+        if target.together != state["own"]["together"]:
+            target = replace(target, together=state["own"]["together"])
         with training(target.network.model, state["own"]["training"]):
             for share in shares:
                 state = adam_step(target, state, self._gradient(target, state), share)

@@ -33,6 +33,7 @@ from ngld_nb.posterior.arguments import (
 from .budget import is_costly, on_batches, smaller_batch
 from .collection import Posterior
 from .drawing import samples_of
+from .head_start import head_start
 from ngld_nb.posterior.planning import (
     MakeMethod,
     method_for,
@@ -113,7 +114,8 @@ def fit(
             weights. It divides the whole energy, prior included. "auto" picks it on `validation`.
             Under 1, a new network on few rows first learns its prior in a short run at 1.
         validation: Held-out data, in any form that `data` takes. Adam stops early on it, or else
-            on a tenth of `data`, unless that cannot be split or `prior` is given.
+            on a tenth of `data`, unless that cannot be split or `prior` is given. So does the
+            Adam that gives a new regression on batches a head start.
         forward: `(model, inputs) -> output`, for a model that returns more than a tensor.
         dropout: The rate of method="dropout": 0.1.
         calibrate: Whether to choose a classifier's `sharpness`: on `validation`, or else by
@@ -245,6 +247,8 @@ def explore(problem: Problem, make: MakeMethod, run: Run, samples: Samples, prog
     sampling = "Training" if method.trains else "Sampling"
     resumed = resumed_state(samples, method, stops)
     made = resumed["step"] if resumed else 0
+    if not resumed:
+        weights = head_start(replace(problem, weights=weights), run, progress)
     look: dict[str, Any] = {"desc": "Starting", "unit": "step", "mininterval": 1}
     bar = tqdm(total=method.steps, initial=made, disable=not progress, **look)
     with bar, checkpoints(samples.folder) as checkpoint:

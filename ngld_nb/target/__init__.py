@@ -57,6 +57,7 @@ class Problem:
     small: bool
     validated: bool  # whether the user gave held-out rows
     rivals: list[Units]  # other units that the model may be written for
+    loose: bool  # whether the rows may be dealt out anew
 
 # %% ../../nbs/target/index.ipynb #665861f9
 class Start(NamedTuple):
@@ -185,4 +186,5 @@ def assemble(
     given = validation is not None
     rivals = prepared.rivals if units.x_std is not None else []  # only a table is worth a trial
     reader, probe = prepared.reader, prepared.probe
-    return Problem(target, weights, network, reader, units, probe, small, given, rivals)
+    loose = has_loose_rows(data)
+    return Problem(target, weights, network, reader, units, probe, small, given, rivals, loose)
