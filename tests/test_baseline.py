@@ -57,7 +57,9 @@ def test_a_few_large_images_do_not_flatter_the_constant(rows):
 @pytest.mark.parametrize("method", ["langevin", "ensemble"])
 def test_targets_that_never_vary_do_not_hide_what_was_learnt(method):
     y = torch.cat([X[:, :1] + 0.3 * torch.randn(200, 1), torch.ones(200, 6)], 1)
-    post = quick(lambda: nn.Linear(4, 7), (X, y), likelihood="gaussian", method=method, steps=600)
+    options = {"likelihood": "gaussian", "method": method, "steps": 600}
+    with pytest.warns(UserWarning, match="6 of the 7 targets in a row never vary"):
+        post = quick(lambda: nn.Linear(4, 7), (X, y), **options)
     truth = math.log(1 + 1 / 0.3**2) / 2
     assert post.diagnose(X, y=y).gain == pytest.approx(truth, abs=0.4)
 

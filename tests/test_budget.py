@@ -39,6 +39,19 @@ class Ratings(nn.Module):
         return self.factors(pairs).prod(1).sum(1)
 
 
+class TwoOutputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(4, 1))
+
+    def forward(self, x):
+        return x @ self.weight, x
+
+
+def normalised():
+    return nn.Sequential(nn.BatchNorm1d(1), *convolutional())
+
+
 def convolutional():
     return nn.Sequential(nn.Conv1d(1, 16, 3), nn.ReLU(), nn.Flatten(), nn.Linear(16 * 62, 1))
 
@@ -77,6 +90,8 @@ PLANS = {
     "Adam": (Forecaster, (WINDOWS, NEXT), {"method": "ensemble", "prior": 1}, (200, 16_000)),
     "hmc": (Forecaster, (WINDOWS, NEXT), {"method": "hmc"}, (600, 16_000)),
     "convolutional": (convolutional, rows_of(1024, 1, 64), {}, (256, 10_000)),
+    "BatchNorm": (normalised, rows_of(1024, 1, 64), {}, (256, 10_000)),
+    "a tuple": (TwoOutputs, rows_of(600, 4), {"forward": lambda m, x: m(x)[0]}, (600, 16_000)),
     "few signals": (convolutional, rows_of(280, 1, 64), {}, (280, 16_000)),
     "a large network": (wide(256), rows_of(1024, 4), {}, (256, 4000)),
     "a smaller one": (wide(128), rows_of(1024, 4), {}, (1024, 16_000)),

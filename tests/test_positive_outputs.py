@@ -6,12 +6,15 @@ import pytest
 import torch
 from helpers import draw
 from torch import nn
-from torch.distributions import Poisson
+from torch.distributions import Categorical, Gamma, MixtureSameFamily, Normal, Poisson
 from torch.nn.functional import softplus
 
 from ngld_nb import fit
+from ngld_nb.target import assemble
 from ngld_nb.target.baseline import constant_score
+from ngld_nb.target.far_targets import within_reach
 from ngld_nb.target.likelihoods import likelihood_of
+from ngld_nb.target.starts import Maker
 
 X = draw(600, 3, seed=0)
 LOG_RATE = 0.6 * X[:, 0] + 0.5 * (2 * X[:, 1]).sin()
@@ -89,3 +92,40 @@ def test_adam_comes_back_from_a_rate_of_zero():
     options = {"likelihood": poisson, "method": "ensemble", "steps": 1000}
     post = fit(lambda: network(nn.Softplus()), (X, y), **options, **QUICK)
     assert post.predict(X).report(y)["rmse"] < y.std() / 3
+
+
+@pytest.mark.parametrize("start", [(0.3, 0.002), (0.7, 3.0), (20.0, 0.01), (60.0, 40.0)])
+def test_the_constant_keeps_to_the_range_of_its_distribution(start):
+    torch.manual_seed(0)
+    y = Gamma(0.8, 0.01).sample([600])
+    law = likelihood_of(lambda f: Gamma(f[:, 0], f[:, 1]))
+    score = constant_score(law, [torch.tensor(start).repeat(600, 1)], [y])
+    assert score.mean() < Gamma(0.8, 0.01).log_prob(y).mean() + 0.02
+
+
+@pytest.mark.parametrize(("centre", "scale"), [(50.0, 5.0), (0.0, 0.001)])
+def test_a_scale_that_the_model_keeps_positive_does_not_break_the_start(centre, scale):
+    def forward(net, x):
+        mean, log_std = net(x).unbind(1)
+        return torch.stack([mean, log_std.exp()], 1)
+
+    y = centre + scale * draw(600, seed=3)
+    options = {"likelihood": lambda f: Normal(*f.unbind(1)), "forward": forward, "steps": 1500}
+    with warnings.catch_warnings(action="ignore"):
+        post = fit(lambda: nn.Linear(3, 2), (X, y), **options, **QUICK)
+    assert (post.predict(X).mean.mean() - centre).abs() < 3 * scale
+
+
+def test_a_mixture_starts_with_all_its_components():
+    def forward(net, x):
+        logits, means, log_stds = net(x).chunk(3, 1)
+        return torch.stack([logits.softmax(1), means, log_stds.exp()], 1)
+
+    def mixture(f):
+        return MixtureSameFamily(Categorical(f[:, 0]), Normal(f[:, 1], f[:, 2]))
+
+    data, law = (X, 10 + 3 * draw(600, seed=3).sign() + X[:, 0]), likelihood_of(mixture)
+    problem = assemble(
+        Maker(lambda: nn.Linear(3, 9), forward, 0), data, law, chains=2, batch_size=None
+    )
+    assert within_reach(problem.target, problem.weights)["bias"].equal(problem.weights["bias"])

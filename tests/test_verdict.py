@@ -308,3 +308,20 @@ def test_a_target_that_was_not_learnt_is_named(slope, is_idle):
     y = torch.cat([Y, 0.4 * X[:, :1] + 0.3 * torch.randn_like(Y)], 1)
     found = around(line(2.0, slope)).diagnose(X, y=y, batch_size=64)
     assert found.usable and ("column 1 of y" in found.advice) == is_idle
+
+
+def test_targets_of_several_lengths_are_diagnosed():
+    model = nn.Sequential(nn.Unflatten(1, (-1, 1)), nn.Linear(1, 1), nn.Flatten())
+    post = Posterior(model, "gaussian", noise_std=1.0)
+    post.collect()
+    batches = [(X[:100], X[:100]), (X[100:, :1], X[100:, :1])]
+    assert post.diagnose(DataLoader(batches, batch_size=None)).gain is not None
+
+
+def test_censored_targets_get_no_note_on_their_intervals():
+    class Floored(Normal):
+        def log_prob(self, y):
+            return super().log_prob(y).where(y > 0, self.cdf(0 * y).clamp(min=1e-9).log())
+
+    found = around(line(), lambda f: Floored(f, 0.5)).diagnose(X, y=Y.clamp(min=0))
+    assert "intervals" not in found.advice

@@ -7,6 +7,7 @@ __all__ = ['MOST_ON_A_TABLE', 'MOST_OTHERWISE', 'LEAST_ROWS', 'MOST_BATCHES', 'W
            'is_costly', 'smaller_batch', 'on_batches', 'affordable_steps']
 
 # %% ../../nbs/posterior/budget.ipynb #44ac5d60
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -29,10 +30,12 @@ MOST_OTHERWISE = 1e7
 def work_of(target: Target) -> float:
     """The multiplications of one chain's pass over a batch."""
     model = target.network.model
+    if any(isinstance(m, nn.RNNBase | nn.MultiheadAttention) for m in model.modules()):
+        return math.inf
     tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
     looked_up = sum(table.numel() for table in tables)
     with sampling_mode(model):
-        return products(target, spared=looked_up) / target.data.per_epoch
+        return products(target, hidden=0, spared=looked_up) / target.data.per_epoch
 
 
 def is_costly(target: Target, explorer: type[Method]) -> bool:

@@ -165,5 +165,5 @@ def verdict_on(evidence: Evidence) -> Diagnosis:
         unfit = "A constant would be perfect on them."
     enough = gains if len(gains) > 1 and gains.any() else None
     remark = None if unfit else evidence.confidence.note() or evidence.ranks.note()
-    idle = note_on_idle(*torch.cat(evidence.tables, 1)) if evidence.tables and not unfit else None
+    idle = None if unfit else note_on_idle(evidence.tables)
     return assess(diagnosis, draws, moments, enough, run, unfit, remark, idle)

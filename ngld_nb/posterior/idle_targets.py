@@ -6,6 +6,7 @@
 __all__ = ['LEAST_GAIN', 'LEAST_ROWS', 'idle_targets', 'note_on_idle']
 
 # %% ../../nbs/posterior/idle_targets.ipynb #51c62eed
+import torch
 from torch import Tensor
 
 # %% ../../nbs/posterior/idle_targets.ipynb #9f2c2d60
@@ -23,13 +24,16 @@ def idle_targets(means: Tensor, y: Tensor) -> list[int]:
     return idle.nonzero().flatten().tolist()
 
 
-def note_on_idle(means: Tensor, y: Tensor) -> str | None:
-    """What to tell the user, if only some targets are idle."""
+def note_on_idle(tables: list[Tensor]) -> str | None:
+    """If only some are idle. Each batch's table is `(2, rows, targets)`: the means, and y."""
+    if len({table.shape[2] for table in tables}) != 1:  # sequences of several lengths
+        return None
+    means, y = torch.cat(tables, 1)
     idle = idle_targets(means, y)
     if not 0 < len(idle) < y.shape[1]:
         return None
     named = ", ".join(map(str, idle[:10])) + (", ..." if len(idle) > 10 else "")
     return (
-        f"It predicts {len(idle):,} of the {y.shape[1]:,} targets no better than a constant: "
-        f"column {named} of y, counted from 0."
+        f"On the {len(y):,} rows that were read, it predicts {len(idle):,} of the {y.shape[1]:,} "
+        f"targets no better than a constant: column {named} of y, counted from 0."
     )

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from .baseline import has_learnt
-from .constants import descend
-from .energy import Target, chain_of, log_likelihood
+from .constants import descend, scores_in_range
+from .energy import Target, chain_of
 from .gaps import Spread
 from .heads import last_layer
 from .likelihoods import Own
@@ -101,7 +101,9 @@ def best_bias(target: Target, weights: Weights, name: str) -> Tensor:
 
     def loss() -> Tensor:
         with target.running(one | {name: bias}, batch) as outputs:
-            return -log_likelihood(target.likelihood, outputs, None, batch.y).mean()
+            return -scores_in_range(
+                target.likelihood, outputs[0], None, batch.y, walled=True
+            ).mean()
 
     descend(loss, [bias], walled=True)
     return bias.detach()
@@ -110,7 +112,7 @@ def best_bias(target: Target, weights: Weights, name: str) -> Tensor:
 def at_level(target: Target, weights: Weights) -> Weights:
     """The chains' `weights`, with the last bias moved if the targets call for that."""
     head, batch = head_of(target), target.data.examples[0]
-    if head is None:
+    if head is None or weights[head.names[1]].shape[1] > 2:
         return weights
     name = head.names[1]
     with sampling_mode(target.network.model):

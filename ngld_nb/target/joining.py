@@ -45,7 +45,7 @@ def rows_stand_alone(target: Target, weights: Weights, whole: Batch, rows: slice
     """Whether those `rows` give the same outputs by themselves as within `whole`."""
     some, one = Batch(take(whole.inputs, rows), whole.y[rows]), chain_of(weights, 0)
     with seeded(0, target.network.like.device):
-        one = {name: w + 0.1 * torch.randn_like(w) for name, w in one.items()}
+        one |= {name: one[name] + 0.1 * torch.randn_like(one[name]) for name in target.prior.names}
     try:
         with target.running(one, some) as alone, target.running(one, whole) as among_all:
             return agree(alone, among_all[:, rows])
@@ -68,9 +68,10 @@ MOST_ROWS = 10_000
 MOST_PRODUCTS = 10**7
 
 
-def products(target: Target, spared: int = 0) -> float:
+def products(target: Target, hidden: float = math.inf, spared: int = 0) -> float:
     """About how many multiplications a pass over all the rows takes.
 
+    A layer that returns no tensor counts as `hidden`.
     Every weight counts at least once for each row, but for so many that are `spared`.
     """
     batch, counts = target.data.examples[0], []
@@ -78,7 +79,7 @@ def products(target: Target, spared: int = 0) -> float:
     def count(layer: nn.Module, _: Any, __: Any, output: Any) -> None:
         matrices = [weight for weight in layer.parameters(recurse=False) if weight.ndim > 1]
         for matrix in matrices:
-            size = output.numel() if isinstance(output, Tensor) else math.inf
+            size = output.numel() if isinstance(output, Tensor) else hidden
             counts.append(size * max(matrix[0].numel(), 32))
 
     model = target.network.model
