@@ -1464,6 +1464,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'ngld_nb/posterior/head_start.py'),
                                               'ngld_nb.posterior.head_start.needs_head_start': ( 'posterior/head_start.html#needs_head_start',
                                                                                                  'ngld_nb/posterior/head_start.py'),
+                                              'ngld_nb.posterior.head_start.trained': ( 'posterior/head_start.html#trained',
+                                                                                        'ngld_nb/posterior/head_start.py'),
                                               'ngld_nb.posterior.head_start.with_rows_to_stop_on': ( 'posterior/head_start.html#with_rows_to_stop_on',
                                                                                                      'ngld_nb/posterior/head_start.py')},
             'ngld_nb.posterior.identity': { 'ngld_nb.posterior.identity.Behaviour': ( 'posterior/identity.html#behaviour',

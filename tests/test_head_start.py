@@ -1,5 +1,6 @@
 """Who is trained with Adam before sampling, and what comes of it."""
 
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -13,8 +14,8 @@ from ngld_nb.optim import Diverged
 from ngld_nb.posterior.head_start import HeadStart
 
 pytestmark = pytest.mark.filterwarnings("ignore:This posterior predicts no better")
-X = draw(300, 4, seed=0)
-Y = X[:, 0].sin() + 0.1 * draw(300, seed=1)
+X = draw(600, 4, seed=0)
+Y = X[:, 0] + 0.05 * draw(600, seed=1)
 OWN_COLLATE = DataLoader(
     TensorDataset(X, Y), 50, shuffle=True, collate_fn=lambda rows: default_collate(rows)
 )
@@ -28,11 +29,12 @@ def run(make_model=lambda: mlp(outputs=1), data=(X, Y), **options):
 
 
 CASES = {
-    "batches": ({}, 270),
-    "validation": ({"validation": (X[:40], Y[:40])}, 300),
-    "own collate, validation": ({"data": OWN_COLLATE, "validation": (X[:40], Y[:40])}, 300),
+    "batches": ({}, 540),
+    "validation": ({"validation": (X[:40], Y[:40])}, 600),
+    "own collate, validation": ({"data": OWN_COLLATE, "validation": (X[:40], Y[:40])}, 600),
     "own collate": ({"data": OWN_COLLATE}, None),
-    "all the rows": ({"batch_size": 300}, None),
+    "all the rows": ({"batch_size": 600}, None),
+    "few rows": ({"data": (X[:400], Y[:400])}, None),
     "a line": ({"make_model": lambda: nn.Linear(4, 1)}, None),
     "trained": ({"make_model": mlp(outputs=1)}, None),
     "a prior": ({"prior": 1.0}, None),
@@ -48,22 +50,33 @@ def test_the_rows_that_adam_trains_on(options, rows):
     assert (made.call_args.args[0].data.rows if made.called else None) == rows
 
 
-def test_a_network_that_could_memorise_its_rows_keeps_its_noise():
-    def make_model():
-        return nn.Sequential(nn.Linear(20, 256), nn.ReLU(), nn.Linear(256, 1))
-
-    x = draw(600, 20, seed=2)
-    y = x[:, 0] + draw(600, seed=3)
-    options = {"batch_size": 40, "steps": 600, "chains": 2, "samples": 20, "progress": False}
-    post = fit(make_model, (x[:120], y[:120]), likelihood="gaussian", **options)
-    assert post.predict(x[120:]).report(y[120:])["coverage"] > 0.9
+class OneSize(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x + torch.zeros(50, 4) if 50 > len(x) > 40 else x)
 
 
-def test_the_sampler_goes_on_alone_if_adam_diverges():
-    with patch.object(HeadStart, "advance", side_effect=Diverged("No.")):
-        found = run()
+def one_size():
+    return OneSize(*mlp(outputs=1))
+
+
+def wide():
+    return nn.Sequential(nn.Linear(4, 256), nn.ReLU(), nn.Linear(256, 1))
+
+
+DROPPED = {
+    "Adam diverges": ({}, patch.object(HeadStart, "advance", side_effect=Diverged("No."))),
+    "a batch size fails": ({"make_model": one_size}, nullcontext()),
+    "noisy targets": ({"make_model": wide, "data": (X, Y + draw(600, seed=2))}, nullcontext()),
+    "large inputs": ({}, patch("ngld_nb.posterior.head_start.MOST_BYTES", X.nbytes - 1)),
+}
+
+
+@pytest.mark.parametrize(("options", "context"), DROPPED.values(), ids=DROPPED)
+def test_the_sampler_goes_on_alone(options, context):
+    with context:
+        found = run(**options)
     with NO_HEAD_START:
-        assert torch.equal(found, run())
+        assert torch.equal(found, run(**options))
 
 
 @pytest.mark.parametrize("old_rule", [None, NO_HEAD_START])

@@ -55,7 +55,7 @@ def smaller_batch(problem: Problem, data: Any) -> int | None:
     """Its size, or `None` if the batches of `data` must stay as they are."""
     target, batch = problem.target, problem.target.data.examples[0]
     size = max(LEAST_ROWS, target.data.rows // MOST_BATCHES)
-    if size >= batch.rows or isinstance(data, DataLoader) or not problem.loose:
+    if 2 * size > batch.rows or isinstance(data, DataLoader) or not problem.loose:
         return None
     with sampling_mode(target.network.model):
         can_be_cut = rows_stand_alone(target, problem.weights, batch, slice(-size, None))
