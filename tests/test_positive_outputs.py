@@ -1,6 +1,8 @@
 """Models whose last activation keeps a rate or a scale positive."""
 
 import warnings
+from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,8 +12,10 @@ from torch.distributions import Categorical, Gamma, MixtureSameFamily, Normal, P
 from torch.nn.functional import softplus
 
 from ngld_nb import fit
+from ngld_nb.methods.descent import set_back
 from ngld_nb.target import assemble
 from ngld_nb.target.baseline import constant_score
+from ngld_nb.target.constants import scores_in_range
 from ngld_nb.target.far_targets import within_reach
 from ngld_nb.target.likelihoods import likelihood_of
 from ngld_nb.target.starts import Maker
@@ -89,18 +93,17 @@ def test_a_rare_event_is_learnt_under_a_large_exposure(method):
 
 def test_adam_comes_back_from_a_rate_of_zero():
     y = counts_at(400 * LOG_RATE.exp())
-    options = {"likelihood": poisson, "method": "ensemble", "steps": 1000}
-    post = fit(lambda: network(nn.Softplus()), (X, y), **options, **QUICK)
+    options = {"likelihood": poisson, "method": "ensemble", "steps": 1500, "chains": 5}
+    with patch("ngld_nb.methods.descent.set_back", wraps=set_back) as setting_back:
+        post = fit(lambda: network(nn.Softplus()), (X, y), **QUICK | options)
+    assert setting_back.called
     assert post.predict(X).report(y)["rmse"] < y.std() / 3
 
 
-@pytest.mark.parametrize("start", [(0.3, 0.002), (0.7, 3.0), (20.0, 0.01), (60.0, 40.0)])
-def test_the_constant_keeps_to_the_range_of_its_distribution(start):
-    torch.manual_seed(0)
-    y = Gamma(0.8, 0.01).sample([600])
-    law = likelihood_of(lambda f: Gamma(f[:, 0], f[:, 1]))
-    score = constant_score(law, [torch.tensor(start).repeat(600, 1)], [y])
-    assert score.mean() < Gamma(0.8, 0.01).log_prob(y).mean() + 0.02
+def test_a_negative_shape_is_a_wall_although_its_formula_is_finite():
+    law, y = likelihood_of(lambda f: Gamma(f[:, 0], f[:, 1])), torch.ones(1)
+    scores = partial(scores_in_range, law, torch.tensor([[-0.5, 1.0]]), None, y)
+    assert scores(walled=False).isfinite() and scores(walled=True).isnan()
 
 
 @pytest.mark.parametrize(("centre", "scale"), [(50.0, 5.0), (0.0, 0.001)])
