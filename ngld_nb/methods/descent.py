@@ -41,8 +41,7 @@ WIDENING = 100.0  # of the default variances, for an optimiser
 def rates(target: Target, weights: Weights) -> Tensor:
     """r at its peak: `(chains, d)`."""
     variances, prior = weights[VARIANCES], target.prior
-    matrices = sum(weights[group.names[0]].ndim > 2 for group in prior.groups)
-    if prior.usual is not None and matrices > 1:
+    if prior.usual is not None and prior.matrices(weights) > 1:
         variances = variances.minimum(WIDENING * prior.usual)
     stds = nn.functional.pad(variances.sqrt(), (0, 1), value=0.5)  # the log noise's
     counts = sizes(plain_blocks(target), weights)

@@ -20,9 +20,9 @@ from ..target import Problem
 from ..target.batches import tensors_in
 from ..target.energy import Target
 from ..target.holdout import split
-from ..target.priors import NOISE, NOISE_RATE, VARIANCES, Weights
+from ..target.priors import NOISE, NOISE_RATE, Weights
 from ..target.probes import FAILURES
-from ..target.scales import starting_variances
+from ..target.scales import under_wider_prior
 
 # %% ../../nbs/posterior/head_start.ipynb #db0c8bce
 LEAST_ROWS = 500
@@ -31,8 +31,7 @@ LEAST_ROWS = 500
 def needs_head_start(problem: Problem, run: Run) -> bool:
     """Whether to try one for `run`."""
     target, call = problem.target, run["call"]
-    matrices = sum(problem.weights[group.names[0]].ndim > 2 for group in target.prior.groups)
-    is_new_network = target.untrained and matrices > 1
+    is_new_network = target.untrained and target.prior.matrices(problem.weights) > 1
     has_one_noise = call["likelihood"] in ("gaussian", "student")
     is_default = call["method"] == "langevin" and call["temperature"] == 1 and target.prior.learnt
     is_on_batches = target.data.rows >= LEAST_ROWS and not target.data.is_whole
@@ -86,5 +85,4 @@ def head_start(problem: Problem, run: Run, progress: bool) -> Weights:
     spread = (target.prior.noise_rate / NOISE_RATE).sqrt()
     if weights is None or (weights[NOISE].exp() / spread).median() > MOST_NOISE:
         return problem.weights
-    least = problem.weights[VARIANCES][0].tolist()
-    return weights | {VARIANCES: starting_variances(target.prior, weights, least, None)}
+    return under_wider_prior(target.prior, weights, problem.weights)

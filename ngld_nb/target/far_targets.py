@@ -20,7 +20,7 @@ from .likelihoods import Own
 from .network import evaluating, sampling_mode
 from .priors import NOISE, NOISE_RATE, VARIANCES, Group, Weights, first_variances
 from .probes import LARGE
-from .scales import starting_noise, starting_variances
+from .scales import starting_noise, starting_variances, under_wider_prior
 
 # %% ../../nbs/target/far_targets.ipynb #30eea75c
 def head_of(target: Target) -> Group | None:
@@ -87,8 +87,7 @@ def at_scale(target: Target, weights: Weights) -> Weights:
     if not (head and falls_short(target, weights, head, errors)) or has_learnt(target, weights):
         return weights
     moved = stretched(target, weights, head, Spread.of(errors))
-    least = weights[VARIANCES][0].tolist()
-    moved[VARIANCES] = starting_variances(target.prior, moved, least, None)
+    moved = under_wider_prior(target.prior, moved, weights)
     if target.prior.noise_rate is not None:
         moved[NOISE] = starting_noise(target, moved, target.prior.noise_rate / NOISE_RATE)
     return moved

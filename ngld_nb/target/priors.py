@@ -80,6 +80,10 @@ class Prior:
         """Of all that is sampled, with the noise last."""
         return self.weight_names + ([] if self.noise_rate is None else [NOISE])
 
+    def matrices(self, weights: Weights) -> int:
+        """How many of its groups have one, as a layer does."""
+        return sum(weights[group.names[0]].ndim > 2 for group in self.groups)
+
     def energy(self, weights: Weights) -> Tensor:
         """`(chains,)`."""
         total = torch.zeros_like(weights[VARIANCES][:, 0])

@@ -18,7 +18,7 @@ from .energy import Target
 from .formulas import FEW_WEIGHTS
 from .loaders import seeded
 from .priors import VARIANCES, Weights
-from .scales import starting_variances
+from .scales import under_wider_prior
 from .shortcuts import can_run_together, is_small
 from .structure import BREAKDOWNS
 
@@ -131,7 +131,4 @@ def in_best_valley(target: Target, weights: Weights) -> Weights:
     distances = torch.cdist(here, there).where(is_good, torch.inf)
     distances.diagonal().masked_fill_(is_good[:chains], -1)
     found = {name: w[distances.argmin(1)] for name, w in found.items()}
-    if target.prior.learnt:
-        least = weights[VARIANCES][0].tolist()
-        found[VARIANCES] = starting_variances(target.prior, found, least, None)
-    return found
+    return under_wider_prior(target.prior, found, weights) if target.prior.learnt else found
