@@ -206,6 +206,7 @@ website:
               - target/formulas.ipynb
               - target/valleys.ipynb
               - target/strays.ipynb
+              - target/overlap.ipynb
               - target/network.ipynb
               - target/probes.ipynb
               - target/vetting.ipynb
@@ -283,6 +284,8 @@ website:
               - posterior/tally.ipynb
               - posterior/confidence.ipynb
               - posterior/ranks.ipynb
+              - posterior/dispersion.ipynb
+              - posterior/wild_means.ipynb
               - posterior/idle_targets.ipynb
               - posterior/scores.ipynb
           - section: Estimators

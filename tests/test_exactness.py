@@ -25,10 +25,15 @@ X = rng.normal(size=24)
 NUMBERS = 0.8 * X + rng.normal(size=24)
 LABELS = (rng.random(24) < expit(1.5 * X)).astype(int)
 COUNTS = rng.poisson(np.exp(0.7 * X))
+SPREAD = rng.poisson(np.exp(1.5 * X) * rng.gamma(0.3, 8, 24))
 
 
 def gumbel(f):
     return torch.distributions.Gumbel(f, 1.5)
+
+
+def spread_counts(f, s):
+    return stats.nbinom.logpmf(SPREAD, s**-2, 1 / (1 + np.exp(f) * s**2))
 
 
 # For each likelihood: the output as a multiple of wx, y, the prior's sd, and SciPy's log-density.
@@ -44,9 +49,10 @@ PROBLEMS = {
         lambda f, s: stats.norm.logpdf(NUMBERS, f, np.exp(0.3 * f)),
     ),
     "poisson": ([1], COUNTS, 0.25, lambda f, s: stats.poisson.logpmf(COUNTS, np.exp(f))),
+    "negative_binomial": ([1], SPREAD, 0.25, spread_counts),
     "own": ([1], NUMBERS, 0.3, lambda f, s: stats.gumbel_r.logpdf(NUMBERS, f, 1.5)),
 }
-NOISY = "gaussian", "student"
+NOISY = "gaussian", "student", "negative_binomial"
 
 
 class Slope(nn.Module):
@@ -70,7 +76,8 @@ def exact(name, temperature=1.0):
     )
     if name in NOISY:  # a Gamma prior on the precision, and the Jacobian of log s
         precision = np.exp(-2 * rho)
-        log_p += stats.gamma.logpdf(precision, 1, scale=1 / (0.002 * y.var())) + np.log(precision)
+        rate = 0.002 * (1 if name == "negative_binomial" else y.var())
+        log_p += stats.gamma.logpdf(precision, 1, scale=1 / rate) + np.log(precision)
     return w, rho, softmax(log_p / temperature)
 
 
@@ -101,6 +108,9 @@ def worst_error(post, name, temperature=1.0):
     found = errors(draws, w, mass)
     if name in NOISY:
         std = post.predict([1.0]).noise_std / (2**0.5 if name == "student" else 1)
+        if name == "negative_binomial":
+            mean = post.predict([1.0]).samples
+            std = (std.square() - mean).sqrt() / mean
         found += errors(std.log().reshape(draws.shape).double().numpy(), rho, mass)
     return max(found)
 

@@ -69,6 +69,7 @@ def test_a_network_that_could_memorise_finds_the_noise(method):
     [
         ("bernoulli", 2, X[:, :2] > 0),
         ("poisson", 1, torch.poisson(X[:, 0].exp(), torch.Generator().manual_seed(0))),
+        ("negative_binomial", 1, (X[:, 0] + NOISY.reshape(-1) / 2).exp().round()),
         ("student", 1, NOISY),
         ("heteroscedastic", 2, NOISY),
     ],

@@ -18,6 +18,8 @@ from ..target.energy import Target
 # %% ../../nbs/posterior/arguments.ipynb #f2312563
 def checked_temperature(temperature: Any, validation: Any, explorer: type[Method]) -> float | str:
     """A number, or "auto"."""
+    if temperature is None:
+        return 1.0
     auto = isinstance(temperature, str) and temperature.strip().casefold() == "auto"
     found = "auto" if auto else real("temperature", temperature)
     if explorer.trains and found != 1:

@@ -25,6 +25,7 @@ from .samples import Samples
 from .skill import is_clear
 from .tally import Tally
 from .usability import assess
+from .wild_means import note_on_means
 from ..target.baseline import has_one_label, model_score
 from ..target.energy import law_of
 from ..target.likelihoods import Likelihood, drawn_from, unchecked
@@ -120,6 +121,8 @@ class Evidence:
         self.ranks.add(ranks_of(self.likelihood, outputs, noises, y), self.tally.varying(y))
         if self.likelihood.has_units and y.ndim == 2:
             self.tables.append(torch.stack([self.likelihood.centre(outputs.mean(0)), y]))
+        elif self.likelihood.takes_log_rate and y.ndim <= 2:
+            self.tables.append(torch.stack([outputs.exp().mean(0), y]).reshape(2, len(y), -1))
 
 # %% ../../nbs/posterior/evidence.ipynb #82cd0495
 def has_scored(tally: Tally, factor: int) -> bool:
@@ -165,5 +168,5 @@ def verdict_on(evidence: Evidence) -> Diagnosis:
         unfit = "A constant would be perfect on them."
     enough = gains if len(gains) > 1 and gains.any() else None
     remark = None if unfit else evidence.confidence.note() or evidence.ranks.note()
-    idle = None if unfit else note_on_idle(evidence.tables)
-    return assess(diagnosis, draws, moments, enough, run, unfit, remark, idle)
+    on_means = None if unfit else note_on_means(evidence.tables) or note_on_idle(evidence.tables)
+    return assess(diagnosis, draws, moments, enough, run, unfit, remark, on_means)

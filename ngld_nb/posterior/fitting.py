@@ -74,7 +74,7 @@ def fit(
     method: str = "langevin",
     params: str | Iterable[str] | None = None,
     prior: float | None = None,
-    temperature: float | str = 1.0,
+    temperature: float | str | None = None,
     validation: Any = None,
     forward: Forward | None = None,
     dropout: float | None = None,
@@ -102,7 +102,8 @@ def fit(
             split. Inputs are a tensor, an array or a table, or a tuple or a dict of those.
             A label of -100 is left out, and so is a NaN among several numbers to predict.
         likelihood: "categorical", "bernoulli", "gaussian", "student", "heteroscedastic",
-            "robust", "poisson", or a function from the output to a `Distribution` of torch's.
+            "robust", "poisson", "negative_binomial", which suits most real counts, or a function
+            from the output to a `Distribution` of torch's.
         method: "langevin", "hmc", which is exact and reads all rows at every step, or "map".
             Or one that trains with Adam: "ensemble", "laplace", "swag" or "dropout".
         params: The weights to sample: "last_layer", or names and prefixes. By default, all that
@@ -113,6 +114,8 @@ def fit(
         temperature: 1 is the Bayesian posterior, and less keeps the samples nearer the best
             weights. It divides the whole energy, prior included. "auto" picks it on `validation`.
             Under 1, a new network on few rows first learns its prior in a short run at 1.
+            The default is 1, or more where a sampler without `prior` forecasts several steps
+            from windows that overlap, since each value is then a target many times.
         validation: Held-out data, in any form that `data` takes. Adam stops early on it, or else
             on a tenth of `data`, unless that cannot be split or `prior` is given. So does the
             Adam that gives a new regression on batches a head start.
@@ -195,6 +198,8 @@ def fit(
             problem, call["batch_size"] = on_batches(problem, assembled, size), size
         if steps is None and begun.get("steps") != call["steps"]:
             call["steps"] = usual_steps(problem.target, explorer, costly)
+        if temperature is not None:
+            problem = replace(problem, repeats=1.0)
         torch.set_num_threads(workers)
         run = new_run(problem, call, explorer.kind, resumable=folder is not None)
         kept = carry_out(problem, explorer, run, forward is not None, folder, progress)

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from ..compiled import compiled
 from ..compiled.replaying import replayed
-from ..methods import Method
+from ..methods import Method, method_of
 from ..methods.centring import Centring, centring_for
 from ..methods.cooling import Cooled, needs_pilot
 from ..methods.rewriting import Explorer, Rewrite, Rewritten
@@ -32,6 +32,7 @@ from ..target import Problem
 from ..target.energy import Target
 from ..target.holdout import has_loose_rows
 from ..target.joining import joined_if_cheap
+from ..target.overlap import temperature_for
 from ..target.priors import Weights
 
 # %% ../../nbs/posterior/planning.ipynb #def8bf5b
@@ -112,9 +113,12 @@ MakeMethod = Callable[[Target, int], Method]  # for that many steps
 def plan(
     problem: Problem, make: MakeMethod, call: dict[str, Any], folder: Path | None, progress: bool
 ) -> Setting:
-    """The temperature that was asked for, or the winner of the trials."""
-    stops = make(problem.target, call["steps"]).stops(call["samples"])
-    check_room(problem.weights, len(stops), folder)
+    """The temperature that was asked for, that the rows call for, or that wins the trials."""
+    method = make(problem.target, call["steps"])
+    check_room(problem.weights, len(method.stops(call["samples"])), folder)
+    is_sampled = method_of(call["method"]).kind == "mcmc"
+    if problem.repeats > 1 and is_sampled and problem.target.prior.learnt:
+        return Setting(temperature_for(problem.repeats, problem.target.data.examples))
     validation = problem.target.validation
     if validation is None or call["temperature"] != "auto":
         return Setting(call["temperature"])

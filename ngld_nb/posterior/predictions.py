@@ -27,8 +27,10 @@ from ..target.likelihoods.gaussian import Gaussian
 from ..target.loaders import seeded
 
 # %% ../../nbs/posterior/predictions.ipynb #ecb893c1
-def root(cdf: Callable[[Tensor], Tensor], p: float, low: Tensor, high: Tensor) -> Tensor:
-    """The least q with cdf(q) ≥ p, for each entry. `low` and `high` are a first guess."""
+def root(
+    cdf: Callable[[Tensor], Tensor], p: float, low: Tensor, high: Tensor, within: float = 0.0
+) -> Tensor:
+    """The least q with cdf(q) ≥ p, or up to `within` more. `low` and `high` are a first guess."""
     for _ in range(64):
         too_high, too_low, width = cdf(low) >= p, cdf(high) < p, high - low
         if not (too_high | too_low).any():
@@ -36,6 +38,8 @@ def root(cdf: Callable[[Tensor], Tensor], p: float, low: Tensor, high: Tensor) -
         low = low - width * too_high
         high = high + width * too_low
     for _ in range(32):
+        if (high - low < within).all():
+            break
         middle = (low + high) / 2
         below = cdf(middle) < p
         low = middle.where(below, low)
@@ -96,7 +100,9 @@ def quantiles(likelihood: Likelihood, law: Any, samples: int, ps: Sequence[float
     width = (variances.mean(0) + means.var(0, correction=0)).sqrt().nan_to_num(1, 1)
     try:
         if law.support.is_discrete or isinstance(likelihood, Own):  # steps, or too few digits
-            found = torch.stack([root(cdf, p, centre - 3 * width, centre + 3 * width) for p in ps])
+            guess = centre - 3 * width, centre + 3 * width
+            within = 0.5 if law.support.is_discrete else 0.0
+            found = torch.stack([root(cdf, p, *guess, within) for p in ps])
         else:
             found = torch.stack([quick_root(cdf, p, centre, width) for p in ps])
     except NotImplementedError:

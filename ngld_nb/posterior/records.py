@@ -18,6 +18,7 @@ import torch
 
 from ..methods import Method, State
 from .calibrating import calibrates, chosen_sharpness, doubt_of_plain
+from .dispersion import doubt_of_dispersion
 from .identity import architecture, behaviour, forms_of
 from .samples import Samples
 from .skill import lack_of_skill
@@ -124,6 +125,8 @@ def doubt_of_noise(target: Target, some: Sequence[Sample], run: Run) -> str | No
     noises = [sample["noise_std"] for sample in some if sample["noise_std"] is not None]
     if rate is None or not noises or call["standardise"] or call["prior"] is None:
         return None
+    if not target.likelihood.has_units:
+        return None
     variance = torch.stack(noises).square().median(0).values
     if (2 * rate.cpu() / target.data.rows < variance / 3).all():
         return None
@@ -183,9 +186,14 @@ def finish(problem: Problem, method: Method, state: State, samples: Samples, run
     some = spread_of(samples, 40)
     doubts = [doubt_of_range(target, some)]
     if not any(doubts):
-        skill = lack_of_skill(target, some, target.validation, optimised=method.kind != "mcmc")
-        floor = doubt_of_noise(target, some, run) if method.kind == "mcmc" else None
-        doubts = [method.complaint(state), skill, floor, calibrate(problem, method, samples, run)]
+        optimised = method.kind != "mcmc"
+        doubts = [
+            doubt_of_dispersion(target, some, optimised),
+            method.complaint(state),
+            lack_of_skill(target, some, target.validation, optimised),
+            None if optimised else doubt_of_noise(target, some, run),
+            calibrate(problem, method, samples, run),
+        ]
     run["warnings"] = [doubt for doubt in doubts if doubt]
     run["kept"] = len(samples)
     run["finished"] = True

@@ -52,6 +52,8 @@ def colder(setting: Setting) -> list[Setting]:
 def with_setting(target: Target, weights: Weights, setting: Setting) -> tuple[Target, Weights]:
     """The target and the start, under `setting`."""
     target = replace(target, temperature=setting.temperature)
+    if setting.temperature > 1 and target.prior.learnt:
+        return target, weights | {VARIANCES: weights[VARIANCES] / setting.temperature}
     if setting.widening is None:
         return target, weights
     target = replace(target, prior=replace(target.prior, learnt=False))

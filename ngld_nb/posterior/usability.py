@@ -219,7 +219,7 @@ def assess(
     run: Run | None = None,
     unfit: str | None = None,
     remark: str | None = None,
-    idle: str | None = None,
+    on_means: str | None = None,
 ) -> Diagnosis:
     """`diagnosis`, with its usability filled in. The tensors and words are from `Evidence`."""
     found = measured(diagnosis, draws, moments)
@@ -228,7 +228,7 @@ def assess(
     unlearnt, learnt = skill_of(gains, run)
     faults += unlearnt
     notes += learnt
-    notes += [note for note in (idle, remark) if note]
+    notes += [note for note in (on_means, remark) if note]
     if unfit:
         notes.append(f"The targets in x were not used. {unfit}")
     independent = bool(run and run["kind"] == "gaussian")

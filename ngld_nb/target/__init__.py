@@ -58,6 +58,7 @@ class Problem:
     validated: bool  # whether the user gave held-out rows
     rivals: list[Units]  # other units that the model may be written for
     loose: bool  # whether the rows may be dealt out anew
+    repeats: float  # how often a value is a target, if the rows are windows of a series
 
 # %% ../../nbs/target/index.ipynb #665861f9
 class Start(NamedTuple):
@@ -186,5 +187,7 @@ def assemble(
     given = validation is not None
     rivals = prepared.rivals if units.x_std is not None else []  # only a table is worth a trial
     reader, probe = prepared.reader, prepared.probe
-    loose = has_loose_rows(data)
-    return Problem(target, weights, network, reader, units, probe, small, given, rivals, loose)
+    loose, repeats = has_loose_rows(data), prepared.repeats
+    return Problem(
+        target, weights, network, reader, units, probe, small, given, rivals, loose, repeats
+    )

@@ -100,9 +100,11 @@ def completed(
 ) -> Weights:
     """The model's `weights`, with the prior's variances and any noise. `bias` may be moved."""
     weights = weights | {VARIANCES: starting_variances(target.prior, weights, defaults, std)}
-    if target.prior.noise_rate is not None:
-        variance = target.prior.noise_rate / NOISE_RATE
-        return weights | {NOISE: starting_noise(target, weights, variance)}
+    rate = target.prior.noise_rate
+    if rate is not None and target.likelihood.takes_log_rate:  # a relative noise starts at 1
+        weights = weights | {NOISE: rate.new_zeros(len(weights[VARIANCES]), len(rate))}
+    elif rate is not None:
+        return weights | {NOISE: starting_noise(target, weights, rate / NOISE_RATE)}
     if bias is not None:
         weights = centred(target, weights, bias)
     return weights | {VARIANCES: starting_variances(target.prior, weights, defaults, std)}

@@ -84,7 +84,7 @@ class Likelihood:
 
     name: ClassVar[str]
     advice: ClassVar[str] = ""  # ends an error about shapes
-    noisy: ClassVar[bool] = False  # whether y is the output plus noise of a scale to be sampled
+    noisy: ClassVar[bool] = False  # whether it has a scale of noise to be sampled
     has_units: ClassVar[bool] = False  # whether y may be standardised
     outliers: ClassVar[bool] = False  # whether y's scale must be measured robustly
     takes_logits: ClassVar[bool] = False  # whether probabilities would be mistaken for its output

@@ -33,7 +33,7 @@ class Poisson(Likelihood):
     advice = "It should return the log of the rate, for each count."
     takes_log_rate = True
 
-    def __call__(self, output: Tensor, noise: Tensor) -> distributions.Poisson:
+    def __call__(self, output: Tensor, noise: Tensor) -> distributions.Distribution:
         return Counts(output.exp())
 
     def guess(self, constant: Tensor, y: Tensor) -> Tensor:
