@@ -3532,6 +3532,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'ngld_nb.target.batches.count_rows': ( 'target/batches.html#count_rows',
                                                                                'ngld_nb/target/batches.py'),
                                         'ngld_nb.target.batches.deal': ('target/batches.html#deal', 'ngld_nb/target/batches.py'),
+                                        'ngld_nb.target.batches.fault_of': ('target/batches.html#fault_of', 'ngld_nb/target/batches.py'),
                                         'ngld_nb.target.batches.is_array': ('target/batches.html#is_array', 'ngld_nb/target/batches.py'),
                                         'ngld_nb.target.batches.is_graph': ('target/batches.html#is_graph', 'ngld_nb/target/batches.py'),
                                         'ngld_nb.target.batches.is_sparse': ('target/batches.html#is_sparse', 'ngld_nb/target/batches.py'),

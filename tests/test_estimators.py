@@ -250,7 +250,7 @@ def test_a_failed_fit_does_not_leave_the_last_posterior_under_new_columns(fitted
         (BayesianMLPClassifier, [0.1, 0.2, 0.3, 0.4], "continuous"),
         (BayesianMLPRegressor, ["a", "b", "a", "b"], "could not convert string"),
         (BayesianMLPRegressor, [1, 2, np.nan, 4], "NaN"),
-        (BayesianMLPRegressor, [1, 2, None, 4], "missing or infinite value"),
+        (BayesianMLPRegressor, [1, 2, None, 4], "NaN in row 2, and every row needs a target"),
         (BayesianMLPRegressor, [1, 2, 3], "inconsistent numbers of samples"),
     ],
 )

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributions import Binomial, Gamma, Independent, Normal
 from torch.utils.data import DataLoader, TensorDataset
 
-from ngld_nb import compare, fit
+from ngld_nb import Batch, compare, fit
 from ngld_nb.compiled import compiled
 from ngld_nb.target import assemble
 from ngld_nb.target.baseline import constant_score
@@ -240,6 +240,27 @@ def changed(place, value, y=Y):
 def test_what_cannot_be_left_out_is_refused(y, likelihood, words):
     with pytest.raises(ValueError, match=words):
         fit(line(), (X, y), likelihood=likelihood, **SHORT)
+
+
+class Neighbours(nn.Linear):
+    def forward(self, x, edges, labelled=slice(None)):
+        return super().forward(edges @ x)[labelled]
+
+
+@pytest.mark.parametrize("form", [torch.as_tensor, lambda y: pd.DataFrame({"price": y})])
+def test_unlabelled_nodes_are_refused_with_advice_that_works(form):
+    edges = torch.eye(200).roll(100, 0)  # each labelled node's neighbour is unlabelled
+    y = edges @ X[:, 0] + 0.1 * torch.randn(200)
+    labelled = torch.arange(200) < 100
+    options = SHORT | {"likelihood": "gaussian"}
+    marked = Batch((X, edges), form(y.where(labelled, math.nan)))
+    with pytest.raises(
+        ValueError, match=r"nothing but NaN in row 100.*output\[labelled\]"
+    ) as error:
+        fit(lambda: Neighbours(3, 1), marked, **options)
+    assert "Only NaN" not in str(error.value)
+    post = fit(lambda: Neighbours(3, 1), Batch((X, edges, labelled), y[labelled]), **options)
+    assert post.predict(Batch((X, edges, ~labelled))).report(y[~labelled])["rmse"] < 0.15
 
 
 @pytest.mark.parametrize("known", [1, 3, 4])

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Inputs', 'TARGET_KEYS', 'PAIRS', 'Batch', 'mapped', 'parts_of', 'tensors_in', 'take', 'is_graph', 'copied',
-           'as_tensor', 'as_rows', 'column_names', 'warn_of_dates', 'by_name', 'is_array', 'count_rows', 'split_item',
-           'Reader', 'reader_for', 'is_sparse', 'is_tabular', 'deal']
+           'as_tensor', 'fault_of', 'as_rows', 'column_names', 'warn_of_dates', 'by_name', 'is_array', 'count_rows',
+           'split_item', 'Reader', 'reader_for', 'is_sparse', 'is_tabular', 'deal']
 
 # %% ../../nbs/target/batches.ipynb #ccad06de
 import copy
@@ -13,6 +13,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -102,6 +103,21 @@ def as_tensor(name: str, values: Any) -> Tensor:
         ) from None
 
 
+def fault_of(row: Tensor, place: int, gaps: bool) -> str:
+    """Why `row` is refused, and what to do."""
+    if not gaps:
+        return f"a missing or infinite value in row {place}. Drop it, or fill it in."
+    if row.isinf().any():
+        return (
+            f"an infinite value in row {place}. Only NaN may mark a gap. Drop the row, or mend it."
+        )
+    return (
+        f"nothing but NaN in row {place}, and every row needs a target. Drop such rows. In a "
+        "graph, keep the nodes: pass Batch((x, edges, labelled), y[labelled]), and let the model "
+        "return output[labelled]. Only a missing class can be marked instead, as -100."
+    )
+
+
 def as_rows(name: str, values: Any, gaps: bool = False) -> Tensor:
     """A finite tensor with at least one row. With `gaps`, all but one of a row may be NaN."""
     rows = as_tensor(name, values)
@@ -117,11 +133,8 @@ def as_rows(name: str, values: Any, gaps: bool = False) -> Tensor:
         if gaps and not good.all():
             good = part.isfinite().any(1) & ~part.isinf().any(1)
         if not good.all():
-            raise ValueError(
-                f"{name} has a missing or infinite value in row "
-                f"{start + int(good.int().argmin())}. Drop it, or fill it in."
-                + (" Only NaN may mark a gap, and every row needs a target." if gaps else "")
-            )
+            place = start + int(good.int().argmin())
+            raise ValueError(f"{name} has {fault_of(rows[place], place, gaps)}")
     return rows
 
 
@@ -154,7 +167,7 @@ def by_name(name: str, table: Any, columns: list[str] | None, gaps: bool = False
     try:
         rows = as_rows(name, table, gaps)
     except ValueError:
-        read = as_tensor if gaps and len(found) > 1 else as_rows
+        read = as_tensor if gaps and len(found) > 1 else partial(as_rows, gaps=gaps)
         for index, column in enumerate(found if hasattr(table, "iloc") else []):
             read(f"The column {column!r} of {name}", table.iloc[:, index])  # to name it
         raise
@@ -264,7 +277,9 @@ class Reader:
         if is_graph(item) and hasattr(item, "train_mask"):
             raise ValueError(
                 "This graph has a train_mask, and its y holds the other nodes' labels too. Say "
-                "which count, as in Batch(graph, graph.y.where(graph.train_mask, -100))."
+                "which count, as in Batch(graph, graph.y.where(graph.train_mask, -100)). That is "
+                "for classes. For numbers, pass Batch(graph, graph.y[graph.train_mask]), and let "
+                "the model return output[graph.train_mask]."
             )
         batch = self.whole(split_item(item, None))
         if batch.y is None:
