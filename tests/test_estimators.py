@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from types import SimpleNamespace
 
 import joblib
 import numpy as np
@@ -9,6 +10,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import torch
+from scipy import sparse
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.exceptions import NotFittedError
@@ -23,8 +25,9 @@ from sklearn.utils.estimator_checks import (
 
 from ngld_nb import Posterior
 from ngld_nb.compiled import compiled
-from ngld_nb.estimators import BayesianMLPClassifier, BayesianMLPRegressor
-from ngld_nb.posterior import planning
+from ngld_nb.estimators import BayesianMLPClassifier, BayesianMLPRegressor, base
+from ngld_nb.methods.langevin import Langevin
+from ngld_nb.posterior import planning, records
 
 # Runs this short are often told that they have learnt little.
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -374,3 +377,115 @@ def test_a_long_tail_is_pointed_out_unless_the_inputs_explain_it(cause):
     assert pd.Series(cost).skew() > 2
     model = BayesianMLPRegressor(steps=2000, random_state=0)
     assert warned("long upper tail", lambda: model.fit(x, y)) == (cause == "noise")
+
+
+# Sparse tables and text
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_encoders_sparse_table_gives_what_its_dense_one_does(kind):
+    x, y = table(kind)
+    codes = x.round()
+    on_sparse, on_dense = (
+        make_pipeline(OneHotEncoder(sparse_output=is_sparse), kind(**SHORT)).fit(codes, y)
+        for is_sparse in (True, False)
+    )
+    encoded = on_sparse[0].transform(codes)
+    expected = outputs(on_dense[-1], encoded.toarray())
+    np.testing.assert_array_equal(outputs(on_sparse[-1], encoded), expected)
+
+
+def test_sparse_dummies_are_read_as_numbers():
+    x, y = table(BayesianMLPRegressor)
+    dummies = pd.get_dummies(x[:, 0].round(), prefix="load", sparse=True)
+    on_sparse, on_dense = (
+        outputs(BayesianMLPRegressor(**SHORT).fit(frame, y), frame)
+        for frame in (dummies, dummies.to_numpy(float).copy())
+    )
+    np.testing.assert_array_equal(on_sparse, on_dense)
+
+
+def test_only_a_sparse_training_table_has_a_limit(fitted, monkeypatch):
+    model, x, y = fitted
+    expected = outputs(model, x)
+    monkeypatch.setattr(base, "MOST_CELLS", x.size)
+    clone(model).fit(sparse.coo_array(x), y)
+    monkeypatch.setattr(base, "MOST_CELLS", x.size - 1)
+    clone(model).fit(x, y)
+    np.testing.assert_allclose(outputs(model, sparse.coo_array(x)), expected, rtol=1e-9)
+    for too_large in (sparse.coo_array(x), pd.DataFrame(x).astype(pd.SparseDtype(float, 0))):
+        with pytest.raises(ValueError, match="360 cells. At most 359"):
+            clone(model).fit(too_large, y)
+
+
+def test_a_huge_sparse_table_is_refused_before_it_is_made_dense():
+    with pytest.raises(ValueError, match="1,000,000,000,000 cells. At most 20,000,000"):
+        BayesianMLPRegressor().fit(sparse.eye(10**6), np.arange(10**6))
+
+
+TOWNS = pd.DataFrame({"age": [1, 2, 3], "town": ["7", "Ely", "Rye"], "sex": ["f", "m", "f"]})
+
+
+@pytest.mark.parametrize(
+    ("x", "names"),
+    [
+        (TOWNS, ["town", "sex"]),
+        (TOWNS.astype("category"), ["town", "sex"]),
+        (TOWNS.astype("string").where(TOWNS != "7"), ["town", "sex"]),
+        (pl.DataFrame(TOWNS.to_dict("list")), ["town", "sex"]),
+        (TOWNS.to_numpy(), [1, 2]),
+        (TOWNS.to_numpy().tolist(), [1, 2]),
+    ],
+    ids=["pandas", "categories", "with a gap", "polars", "objects", "lists"],
+)
+def test_columns_of_text_are_named(fitted, x, names):
+    model = fitted[0]
+    for call in (lambda: clone(model).fit(x, [0, 1, 0]), lambda: model.predict(x)):
+        with pytest.raises(ValueError) as error:
+            call()
+        assert f"column {names[0]!r} of X has text, such as 'Ely'" in str(error.value)
+        assert f'OneHotEncoder(handle_unknown="ignore"), {names})' in str(error.value)
+
+
+def test_text_that_spells_numbers_is_read(fitted):
+    model, x, _ = fitted
+    np.testing.assert_array_equal(outputs(model, x.astype(str).astype(object)), outputs(model, x))
+
+
+# Advice
+
+
+@pytest.mark.parametrize(
+    ("kind", "y", "finding", "advice"),
+    [
+        (BayesianMLPClassifier, np.arange(20) % 2, "no better than ignoring", "cross_val_score."),
+        (BayesianMLPRegressor, np.arange(20) % 3, "no better than ignoring", "cross_val_score."),
+        (BayesianMLPRegressor, np.c_[np.arange(20), np.ones(20)], "never vary", "them from y."),
+        (BayesianMLPRegressor, np.arange(3), "fewer than 4 values", "Get more rows."),
+    ],
+    ids=["classes", "numbers", "steady", "scarce"],
+)
+def test_warnings_advise_only_what_an_estimator_takes(kind, y, finding, advice):
+    with pytest.warns(UserWarning) as caught:
+        kind(**SHORT).fit(table(kind, len(y))[0], y)
+    (found,) = (each for each in caught if finding in str(each.message))
+    assert str(found.message).endswith(advice)
+    assert found.filename == __file__
+    assert not any("=" in str(each.message) for each in caught)
+
+
+def test_a_warning_that_is_made_an_error_is_reworded_too():
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="more rows.$"):
+        BayesianMLPRegressor(**SHORT).fit(np.eye(3), [0.1, 0.25, 0.7])
+
+
+def test_undone_steps_call_for_no_larger_batches():
+    run = SimpleNamespace(steps=200, warm_up=100, stride=10)
+    words = base.reworded(Langevin.complaint(run, {"troubles": 5}))
+    assert words.endswith("biases the samples. Try more steps.")
+
+
+def test_a_lack_of_memory_calls_for_a_smaller_network(monkeypatch):
+    monkeypatch.setattr(records.psutil, "virtual_memory", lambda: SimpleNamespace(available=1))
+    with pytest.raises(ValueError, match=r"free. Use fewer chains, or smaller hidden_layer_sizes"):
+        BayesianMLPRegressor(**SHORT).fit(*table(BayesianMLPRegressor))

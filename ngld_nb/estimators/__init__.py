@@ -13,9 +13,8 @@ import torch
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import validate_data
 
-from .base import BayesianMLP, seed_from
+from .base import BayesianMLP, seed_from, text_in
 from .skew import warn_of_long_tail
 from .ties import originals, unrounded, warn_of_spike
 from ..metrics.inputs import Floats
@@ -35,17 +34,21 @@ class BayesianMLPRegressor(MultiOutputMixin, RegressorMixin, BayesianMLP):  # ty
         verbose: Whether to show a progress bar.
 
     Attributes:
-        posterior_: The `Posterior`, which takes the same X, but with any dates as counts of the
-            training table's unit of time. For Python's objects, that is the microsecond.
+        posterior_: The `Posterior`, which takes the same X, but dense, and with any dates as
+            counts of the training table's unit of time. For Python's objects, that is the
+            microsecond.
     """
 
     def fit(self, X: Any, y: Any) -> Self:
         """Sample the network for the table `X`, and `y` `(rows,)` or `(rows, targets)`."""
         self._forget()
-        X = self._without_dates(X)
-        X, y = validate_data(
-            self, X, y, dtype=np.float64, y_numeric=True, multi_output=True, ensure_min_samples=2
-        )
+        text = text_in(np.asarray(y))
+        if text is not None:
+            raise ValueError(
+                f"y must hold numbers: could not convert string {text!r:.40}. For labels, use "
+                "BayesianMLPClassifier."
+            )
+        X, y = self._training_rows(X, y, y_numeric=True, multi_output=True)
         seed = seed_from(self.random_state)
         targets = y.reshape(len(y), -1).astype(np.float64)
         rows = originals(X, targets)
@@ -79,7 +82,7 @@ class BayesianMLPClassifier(ClassifierMixin, BayesianMLP):  # type: ignore[misc]
 
     Attributes:
         classes_: The labels, sorted.
-        posterior_: The `Posterior`, which takes the same X, but with any dates as numbers.
+        posterior_: The `Posterior`, which takes the same X, but dense, and with dates as numbers.
             Its classes are places in `classes_`.
         sharpness_: The power to which `predict_proba` raises the posterior's probabilities.
     """
@@ -92,8 +95,7 @@ class BayesianMLPClassifier(ClassifierMixin, BayesianMLP):  # type: ignore[misc]
     def fit(self, X: Any, y: Any) -> Self:
         """Sample the network for the table `X` and the labels `y`, which may be names."""
         self._forget()
-        X = self._without_dates(X)
-        X, y = validate_data(self, X, y, dtype=np.float64, ensure_min_samples=2)
+        X, y = self._training_rows(X, y)
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
         if len(classes) < 2:

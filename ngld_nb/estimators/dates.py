@@ -36,8 +36,8 @@ def columns_of(X: Any) -> dict[Any, NDArray[Any]]:
     if isinstance(frame, nw.DataFrame):
         return {column.name: _typed(column.to_numpy()) for column in frame.iter_columns()}
     array = np.asarray(X)
-    may_be_dated = array.ndim == 2 and array.dtype.kind in "mMO"
-    return dict(enumerate(map(_typed, array.T))) if may_be_dated else {}
+    may_hold_others = array.ndim == 2 and array.dtype.kind in "mMOSU"
+    return dict(enumerate(map(_typed, array.T))) if may_hold_others else {}
 
 
 def tick_of(column: NDArray[Any]) -> float:
