@@ -69,3 +69,11 @@ def test_diagnose_names_the_row_whose_mean_is_wild():
     assert "Do not rely" not in post.diagnose(x, y=y[500:]).advice
     x[17, 0] = 10
     assert "row 17 makes 100%" in post.diagnose(x, y=y[500:]).advice
+
+
+def test_sequences_of_several_counts_beat_a_constant():
+    y = np.stack([counts(20, 0.3), counts(5, 0.3)], 1).reshape(-1, 6, 2)
+    x = X.reshape(-1, 6, 2)
+    with warnings.catch_warnings(action="error"):
+        post = quick(lambda: nn.Linear(2, 2), (x[:100], y[:100]), likelihood=NAME)
+    assert post.diagnose(x[100:], y=y[100:]).gain > 3

@@ -264,7 +264,7 @@ CLASSES = {"likelihood": "categorical"}
         (line, DataLoader(X), {}, "must be a pair"),
         (line, (X, Y[:5]), {}, "200 rows but y has 5"),
         (line, (X[:1], Y[:1]), {}, "at least 2 rows"),
-        (line, (X, Y.where(torch.arange(200) != 7, math.nan)), {}, "y has a missing.* row 7"),
+        (line, (X, Y.where(torch.arange(200) != 7, math.nan)), {}, "nothing but NaN in row 7"),
         (line, (X, ["cat"] * 200), {}, "Encode any text"),
         (lambda: nn.Linear(3, 2), (X, Y), {}, "the mean alone"),
         (lambda: nn.Linear(3, 2), (X, Y), CLASSES, 'likelihood="gaussian"'),

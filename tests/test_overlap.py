@@ -65,6 +65,23 @@ def test_what_is_left_at_1(data, options):
     assert quick(forecaster, data, **BRIEF | options).run["temperature"] == 1
 
 
+def test_a_line_is_left_at_1():
+    assert quick(lambda: nn.Linear(8, 8), TRAIN, **BRIEF).temperature == 1
+
+
+def test_gaps_and_a_steady_channel_change_little():
+    y = torch.stack([TRAIN[1].where(TRAIN[1] * 100 % 10 > 0.5, torch.nan), 0 * TRAIN[1]], 1)
+    with pytest.warns(UserWarning):
+        post = quick(lambda: mlp(8, 16), (TRAIN[0], y), **BRIEF)
+    assert post.temperature > 2
+
+
+def test_a_stated_1_does_not_resume_a_tempered_run(tmp_path):
+    quick(forecaster, TRAIN, folder=tmp_path, **BRIEF)
+    with pytest.raises(ValueError, match="chose the temperature"):
+        quick(forecaster, TRAIN, folder=tmp_path, temperature=1, **BRIEF)
+
+
 def test_a_tempered_run_resumes(tmp_path):
     def run(**options):
         post = quick(forecaster, TRAIN, likelihood="gaussian", steps=600, **options)

@@ -51,6 +51,7 @@ from ngld_nb.posterior.resuming import (
     checkpoints,
     earlier_run,
     owning,
+    refuse_hotter_run,
     resumed_state,
     units_in,
 )
@@ -199,6 +200,7 @@ def fit(
         if steps is None and begun.get("steps") != call["steps"]:
             call["steps"] = usual_steps(problem.target, explorer, costly)
         if temperature is not None:
+            refuse_hotter_run(folder, call)
             problem = replace(problem, repeats=1.0)
         torch.set_num_threads(workers)
         run = new_run(problem, call, explorer.kind, resumable=folder is not None)

@@ -116,8 +116,8 @@ def plan(
     """The temperature that was asked for, that the rows call for, or that wins the trials."""
     method = make(problem.target, call["steps"])
     check_room(problem.weights, len(method.stops(call["samples"])), folder)
-    is_sampled = method_of(call["method"]).kind == "mcmc"
-    if problem.repeats > 1 and is_sampled and problem.target.prior.learnt:
+    prior, is_sampled = problem.target.prior, method_of(call["method"]).kind == "mcmc"
+    if problem.repeats > 1 and is_sampled and prior.learnt and prior.matrices(problem.weights) > 1:
         return Setting(temperature_for(problem.repeats, problem.target.data.examples))
     validation = problem.target.validation
     if validation is None or call["temperature"] != "auto":

@@ -26,7 +26,8 @@ def note_on_means(tables: list[Tensor]) -> str | None:
     each_row = squares.nansum(1)
     share = float((each_row.max() / each_row.sum()).nan_to_num(1))
     return (
-        f"Do not rely on its .mean: that has {ratio:,.1f} times the RMSE of a constant, and row "
+        f"Do not rely on its .mean: that has {ratio:.3g} times the RMSE of a constant, and row "
         f"{int(each_row.argmax()):,} makes {share:.0%} of the squared error. Look for inputs "
-        "beyond the training range, and take the log of any with a long tail."
+        "beyond the training range, and take the log of any with a long tail. "
+        ".samples.median(0).values suffers less."
     )

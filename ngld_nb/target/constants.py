@@ -81,14 +81,18 @@ def best_constant(
         constant = likelihood.in_units(0 * constant, y.nanmedian(0).values.nan_to_num(), spread)
     if apart:
         constant = constant.expand(1, *outputs[0].shape[1:]).clone()
-    log_noise = 0 * likelihood.centre(constant).reshape(1, -1) if likelihood.noisy else None
+    log_noise = 0 * likelihood.centre(constant) if likelihood.noisy else None
     free = [part.requires_grad_() for part in (constant, log_noise) if part is not None]
 
+    def noise_for(f: Tensor) -> Tensor | None:
+        if log_noise is None:
+            return None
+        return log_noise.exp().expand(likelihood.centre(f[:1]).shape).reshape(1, -1)
+
     def score() -> Tensor:
-        noise = None if log_noise is None else log_noise.exp()
         each = [
             scores_in_range(
-                likelihood, in_place_of(likelihood, f.cpu(), constant), noise, y, walled
+                likelihood, in_place_of(likelihood, f.cpu(), constant), noise_for(f), y, walled
             )
             for f, y in zip(outputs, ys, strict=True)
         ]

@@ -85,7 +85,8 @@ def warn_of_copies(batches: list[Batch], rows: int, likelihood: Likelihood) -> N
         return
     x, y = table.inputs.cpu().double(), table.y.cpu().double().reshape(table.rows, -1)
     copies, seen = repeated(torch.cat([x, y], 1)), min(table.rows / rows, 1)
-    if copies > max(0.2 * table.rows * seen, 0.9 * repeated(x), 10):
+    has_one_target = table.rows - repeated(x) > 0.9 * (table.rows - copies)
+    if has_one_target and copies > max(0.2 * table.rows * seen, 10):
         warnings.warn(
             "Many rows are exact copies of others, target and all. fit counts each as a new "
             "observation, so a network may take the noise for zero, and its intervals be far too "
