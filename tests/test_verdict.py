@@ -175,7 +175,7 @@ def test_targets_come_with_the_inputs_or_beside_them():
         (X, torch.zeros(200, 3), "shape"),
         (X, torch.full([200], 2), "the label 2"),
         (X, Y[:, 0], "class indices"),
-        (X, torch.full([200], math.nan), "y has a missing"),
+        (X, torch.full([200], math.nan), "y has nothing but NaN in row 0"),
         (X, ["cat"] * 200, "Encode any text"),
     ],
 )
