@@ -77,3 +77,9 @@ def test_sequences_of_several_counts_beat_a_constant():
     with warnings.catch_warnings(action="error"):
         post = quick(lambda: nn.Linear(2, 2), (x[:100], y[:100]), likelihood=NAME)
     assert post.diagnose(x[100:], y=y[100:]).gain > 3
+
+
+def test_dropouts_own_noise_is_not_taken_for_spread_counts():
+    options = {"likelihood": "poisson", "method": "dropout", "steps": 1000}
+    with warnings.catch_warnings(action="error"):
+        quick(lambda: mlp(2, 1), (X, counts(1e4, 1e-4)), **options)

@@ -34,9 +34,9 @@ def groups_of(
         y = samples.header.reader.targets(y).cpu()
         if len(y) != outputs.shape[1]:
             raise ValueError(f"x has {outputs.shape[1]:,} rows but y has {len(y):,}.")
-        one_row = law_of(likelihood, outputs[:1, :1], None)
-        y = likelihood.shaped(y, torch.Size([outputs.shape[1], *shape_of(one_row)[1:]]))
-        likelihood.check(one_row, y.double())
+        law = likelihood.law_to_check(outputs[0])
+        y = likelihood.shaped(y, torch.Size([len(y), *shape_of(law)[1:]]))
+        likelihood.check(law, y.double())
         groups["log_likelihood"] = {"y": log_likelihood(likelihood, outputs, noise, y.to(outputs))}
         groups["observed_data"] = {"y": y}
     return groups
@@ -53,6 +53,8 @@ def as_tree(groups: dict[str, dict[str, Tensor]], samples: Samples) -> Any:
             values, axes = by_chain(values, samples), ["chain", "draw", *axes]
         axes += [f"{name}_dim_{number}" for number in range(values.ndim - len(axes))]
         places = {axis: range(size) for axis, size in zip(axes, values.shape, strict=True)}
+        if values.dtype == torch.bfloat16:  # NumPy has none
+            values = values.float()
         return xarray.DataArray(values.numpy(), places, axes)
 
     datasets = {

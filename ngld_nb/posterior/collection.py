@@ -37,12 +37,13 @@ from .outputs import Prediction, by_chain
 from .predictor import Predictor
 from .samples import PathLike, Samples
 from .storage import Header, Run
-from .tally import targets_in
+from .tally import paired
 from .tangent import check_range
 from .thinning import thinned_samples
 from .weights import values_of
 from ..target.batches import reader_for
 from ..target.likelihoods import OwnLikelihood, likelihood_of
+from ..target.loaders import unshuffled
 from ..target.network import Forward, unwrapped
 
 # %% ../../nbs/posterior/collection.ipynb #a3375028
@@ -180,7 +181,7 @@ class Posterior(Predictor):
         It is 1 unless another is clearly better. A folder of samples keeps it. Leave out `y` if
         `x` is a Dataset, a DataLoader or a `Batch` that has targets.
         """
-        y = targets_in(x, y, self._samples.header.reader)
+        x, y = paired(x, y, self._samples.header.reader)
         if y is None:
             raise ValueError("calibrate needs the labels of the held-out rows. Pass them as y.")
         plain = self._predict(x, batch_size, sharpness=1)
@@ -199,7 +200,7 @@ class Posterior(Predictor):
         anything. Leave out `y` if `x` is a Dataset, a DataLoader or a `Batch` that has targets.
         """
         level = real("level", level, below=1)
-        y = targets_in(x, y, self._samples.header.reader)
+        x, y = paired(x, y, self._samples.header.reader)
         if y is None:
             raise ValueError("conformal needs the targets of the calibration rows. Pass them as y.")
         predict = partial(self._predict, batch_size=batch_size, sharpness=self.sharpness)
@@ -207,7 +208,7 @@ class Posterior(Predictor):
 
     def to_arviz(self, x: Any, y: Any = None, batch_size: int = 1024) -> Any:
         """The outputs at `x`, for ArviZ. With the training rows and their targets, also for LOO."""
-        y = targets_in(x, y, self._samples.header.reader)
+        x, y = paired(x, y, self._samples.header.reader)
         outputs = self._all_outputs(x, batch_size)
         check_range(self._likelihood, self._samples[0], outputs.flatten(0, 1))
         groups = groups_of(outputs, y, self._likelihood, self._samples)
@@ -221,7 +222,7 @@ class Posterior(Predictor):
         a Dataset, a DataLoader or a `Batch` that has them. Longer chains are cut to their last
         samples, as many as the shortest has.
         """
-        return verdict_on(self._evidence(x, y, batch_size))
+        return verdict_on(self._evidence(unshuffled(x) if y is None else x, y, batch_size))
 
     def save(self, path: PathLike) -> None:
         """Write all samples to one file, which replaces `path` only once it is complete."""

@@ -25,9 +25,10 @@ from ..optim.seeded import Diverged
 from .collection import Posterior
 from .fitting import fit
 from .scores import RESAMPLES, resampled
-from .tally import targets_in
+from .tally import paired
 from .tangent import OutOfRange
 from ..target.data import as_source, reader_of
+from ..target.loaders import unshuffled
 from ..target.starts import MakeModel
 
 # %% ../../nbs/posterior/comparison.ipynb #bfb6d180
@@ -75,18 +76,18 @@ def inputs_and_targets(test: Any) -> tuple[Any, Any]:
         if isinstance(source, tuple | list):
             reader.pair(source)
             return source[0], source[1]
-        y = targets_in(test, None, reader)
+        x, y = paired(test, None, reader)
     except ValueError as error:
         raise ValueError(f"In test: {error}") from error
     if y is None:
         raise ValueError("test has no targets. Pass (x, y), or data that carries them.")
-    return test, y
+    return x, y
 
 
 def resampled_scores(post: Posterior, x: Any, y: Any, ood: Any) -> pd.DataFrame:
     """On the test rows, and then on resamples of them."""
     try:
-        unfamiliar = None if ood is None else post.predict(ood, 256)
+        unfamiliar = None if ood is None else post.predict(unshuffled(ood), 256)
     except OutOfRange:
         raise
     except ValueError as error:

@@ -70,9 +70,10 @@ def entry_support(law: Distribution) -> Any:
     return support
 
 
-def firm_bound(bound: Tensor, shape: torch.Size) -> Tensor:
-    """An upper `bound` for each entry of that `shape`: infinite if it moves with the output."""
-    if bound.requires_grad:
+def firm_bound(bound: Tensor, law: Distribution) -> Tensor:
+    """An upper `bound` for each entry of `law`: infinite if it moves with the output."""
+    shape = shape_of(law)
+    if bound.requires_grad and not isinstance(entry_support(law), WHOLE):
         return bound.new_full(shape, math.inf)
     return bound if bound.shape == shape else bound.max().expand(shape)
 
@@ -87,7 +88,7 @@ def bounds_of(law: Distribution) -> tuple[Tensor, Tensor]:
     if support in ZERO_TO_ONE:
         least, most = 0, 1
     lower, upper = (torch.as_tensor(bound, dtype=torch.float64) for bound in (least, most))
-    return -firm_bound(-lower, shape_of(law)), firm_bound(upper, shape_of(law))
+    return -firm_bound(-lower, law), firm_bound(upper, law)
 
 
 def limits_of(prediction: NumberPrediction) -> Tensor:

@@ -216,7 +216,7 @@ class NumberPrediction:
         rows = by_name("y", y, self._columns, gaps=True).cpu()
         if len(rows) != self._shape[0] or not same_entries(rows.shape, self._shape):
             raise ValueError(f"y must have the shape {(*self._shape,)}, got {(*rows.shape,)}.")
-        self._likelihood.check(self._law(self._outputs[:1, :1]), rows.double())
+        self._likelihood.check(self._likelihood.law_to_check(self._outputs[0]), rows.double())
         return rows.to(self._outputs).reshape(self._shape)
 
     def __repr__(self) -> str:

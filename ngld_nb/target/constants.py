@@ -60,7 +60,9 @@ def mean_output(likelihood: Likelihood, output: Tensor) -> Tensor:
 
 
 def in_place_of(likelihood: Likelihood, output: Tensor, constant: Tensor) -> Tensor:
-    """`constant`, in the shape of `output` and with any mask of that."""
+    """`constant`, in the shape of `output`, and with any mask and any given outputs of that."""
+    if likelihood.given is not None:
+        constant = output.where(likelihood.given.to(output.device), constant)
     mask = mask_in(likelihood, output)
     return constant.expand(output.shape) if mask is None else output.where(mask, constant)
 

@@ -12,6 +12,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from textwrap import shorten
 from typing import Any, ClassVar
 
 import torch
@@ -94,6 +95,7 @@ class Likelihood:
     batch_size: ClassVar[int] = 256
 
     axis: int | None = None
+    given: Tensor | None = None  # which outputs are data, as a number of trials is
 
     def __call__(self, output: Tensor, noise: Tensor) -> Distribution:
         """Of the targets. `noise` broadcasts against the centre, and is 1 unless `noisy`."""
@@ -106,8 +108,13 @@ class Likelihood:
     def meet(self, output: Tensor, y: Tensor | None) -> None:
         """See a first output, with its targets if there are any, and raise if it cannot serve."""
 
+    def law_to_check(self, output: Tensor) -> Distribution:
+        """That of the first row. If some outputs are given, each row needs its own."""
+        with unchecked():
+            return self(output[:1] if self.given is None else output, output.new_ones(()))
+
     def check(self, law: Distribution, y: Tensor) -> None:
-        """Raise unless `law`, which is that of one row, could give each row of `y`."""
+        """Raise unless that `law` could give each row of `y`."""
         if (law.event_shape or has_labels(law)) and y.isnan().any():
             raise ValueError(
                 f"y has a missing value, which a {type(law).__name__} distribution cannot leave "
@@ -121,10 +128,12 @@ class Likelihood:
             values = y.reshape(-1, *shape_of(law)[1:])
         support = support_of(law)
         missing = False if law.event_shape else values.isnan()
-        if support is not None and not (support.check(values) | missing).all():
+        if support is not None and not (possible := support.check(values) | missing).all():
+            row = values[(~possible).nonzero()[0, 0]].squeeze().tolist()
             raise ValueError(
-                f"y has values that a {type(law).__name__} distribution cannot give: its support "
-                f"is {support}. Correct them, or choose another likelihood."
+                f"y has values that a {type(law).__name__} distribution cannot give, as in the "
+                f"target {shorten(str(row), 60)}: its support is {shorten(str(support), 100)}. "
+                "Correct them, or choose another likelihood."
             )
 
     def shaped(self, y: Tensor, shape: torch.Size) -> Tensor:
