@@ -200,7 +200,7 @@ website:
               - target/preparation.ipynb
               - target/rescaling.ipynb
               - target/structure.ipynb
-              - target/given.ipynb
+              - target/trials.ipynb
               - target/own_units.ipynb
               - target/padding.ipynb
               - target/own_scales.ipynb

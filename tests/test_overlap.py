@@ -9,6 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from ngld_nb import fit
+from ngld_nb.target.batches import Batch
+from ngld_nb.target.overlap import temperature_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:This posterior predicts no better")
 
@@ -76,10 +78,17 @@ def test_gaps_and_a_steady_channel_change_little():
     assert post.temperature > 2
 
 
-def test_a_stated_1_does_not_resume_a_tempered_run(tmp_path):
-    quick(forecaster, TRAIN, folder=tmp_path, **BRIEF)
-    with pytest.raises(ValueError, match="chose the temperature"):
-        quick(forecaster, TRAIN, folder=tmp_path, temperature=1, **BRIEF)
+def test_more_inputs_than_rows_do_not_hide_the_noise():
+    windows = SERIES.reshape(6, -1).T.unfold(0, 108, 1)[:300]
+    x, y = windows[..., :100].flatten(1), windows[..., 100:].mT.flatten(1)
+    assert 3 < temperature_for(8, [Batch(x, y)]) < 7
+
+
+def test_a_stated_temperature_does_not_resume_a_tempered_run(tmp_path):
+    chosen = quick(forecaster, TRAIN, folder=tmp_path, **BRIEF).temperature
+    for stated in (1, chosen):
+        with pytest.raises(ValueError, match="chose the temperature"):
+            quick(forecaster, TRAIN, folder=tmp_path, temperature=stated, **BRIEF)
 
 
 def test_a_tempered_run_resumes(tmp_path):

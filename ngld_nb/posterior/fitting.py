@@ -115,8 +115,8 @@ def fit(
         temperature: 1 is the Bayesian posterior, and less keeps the samples nearer the best
             weights. It divides the whole energy, prior included. "auto" picks it on `validation`.
             Under 1, a new network on few rows first learns its prior in a short run at 1.
-            The default is 1, or more where a sampler without `prior` forecasts several steps
-            from windows that overlap, since each value is then a target many times.
+            The default is 1, or more where a sampler of several layers, without `prior`,
+            forecasts several steps of a noisy series from windows that overlap.
         validation: Held-out data, in any form that `data` takes. Adam stops early on it, or else
             on a tenth of `data`, unless that cannot be split or `prior` is given. So does the
             Adam that gives a new regression on batches a head start.
@@ -200,7 +200,7 @@ def fit(
         if steps is None and begun.get("steps") != call["steps"]:
             call["steps"] = usual_steps(problem.target, explorer, costly)
         if temperature is not None:
-            refuse_hotter_run(folder, call)
+            refuse_hotter_run(folder)
             problem = replace(problem, repeats=1.0)
         torch.set_num_threads(workers)
         run = new_run(problem, call, explorer.kind, resumable=folder is not None)

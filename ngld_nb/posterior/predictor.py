@@ -44,7 +44,6 @@ from .tangent import check_range
 from .turns import turn
 from ..target.batches import Inputs, Reader, parts_of, take
 from ..target.data import in_order
-from ..target.given import given_outputs
 from ..target.heads import is_transformed
 from ..target.likelihoods import Likelihood
 from ..target.network import Forward, Network, evaluating, first_output, with_rows
@@ -183,6 +182,5 @@ class Predictor:
         if self._tried is not self.model and not within_func:
             try_out(self._samples, self._likelihood, network, few)
             warn_of_tied_rows(self._likelihood, first)
-            self._likelihood.given = given_outputs(network, self._likelihood, few)
             self._tried = self.model
         return first

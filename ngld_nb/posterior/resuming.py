@@ -65,10 +65,10 @@ def call_in(folder: Path | None) -> dict[str, Any]:
     return {} if run is None else run["call"]
 
 
-def refuse_hotter_run(folder: Path | None, call: dict[str, Any]) -> None:
-    """For a `call` that states its temperature. One that left it out is recorded with 1 too."""
+def refuse_hotter_run(folder: Path | None) -> None:
+    """For a call that states its temperature. One that left it out is recorded with 1 too."""
     run = from_folder(folder).header.run if folder and call_in(folder) else None
-    if run and call["temperature"] == run["call"]["temperature"] == 1 != run["temperature"]:
+    if run and run["call"]["temperature"] == 1 != run["temperature"]:
         raise ValueError(
             f"{folder} holds a run that chose the temperature {run['temperature']:g} for windows "
             "that overlap. Leave out temperature= to resume it, or choose another folder."

@@ -17,6 +17,7 @@ from .gaps import Spread
 from .likelihoods import Likelihood, Own, validating
 from .masks import mask_in
 from .priors import VARIANCES, Weights
+from .trials import trial_outputs
 
 # %% ../../nbs/target/constants.ipynb #dc2a8151
 def descend(loss: Callable[[], Tensor], free: list[Tensor], walled: bool) -> None:
@@ -60,9 +61,7 @@ def mean_output(likelihood: Likelihood, output: Tensor) -> Tensor:
 
 
 def in_place_of(likelihood: Likelihood, output: Tensor, constant: Tensor) -> Tensor:
-    """`constant`, in the shape of `output`, and with any mask and any given outputs of that."""
-    if likelihood.given is not None:
-        constant = output.where(likelihood.given.to(output.device), constant)
+    """`constant`, in the shape of `output` and with any mask of that."""
     mask = mask_in(likelihood, output)
     return constant.expand(output.shape) if mask is None else output.where(mask, constant)
 
@@ -75,8 +74,9 @@ def best_constant(
     walled: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """From some batches: the constant, and the log-likelihood of each row under it, on the CPU."""
-    ys = [y.cpu() for y in targets]
-    constant = likelihood.guess(mean_output(likelihood, outputs[0].cpu()), ys[0])
+    fs, ys = [f.cpu() for f in outputs], [y.cpu() for y in targets]
+    kept = [trial_outputs(likelihood, f) if isinstance(likelihood, Own) else None for f in fs]
+    constant = likelihood.guess(mean_output(likelihood, fs[0]), ys[0])
     if likelihood.has_units:  # which may be far from those of the outputs
         y = ys[0].reshape(len(ys[0]), -1) if constant.ndim == 2 else ys[0].reshape(-1, 1)
         spread = Spread.of(y).variance[0].sqrt().clamp(min=1e-6)
@@ -91,12 +91,13 @@ def best_constant(
             return None
         return log_noise.exp().expand(likelihood.centre(f[:1]).shape).reshape(1, -1)
 
+    def instead_of(f: Tensor, trials: Tensor | None) -> Tensor:
+        return in_place_of(likelihood, f, constant if trials is None else f.where(trials, constant))
+
     def score() -> Tensor:
         each = [
-            scores_in_range(
-                likelihood, in_place_of(likelihood, f.cpu(), constant), noise_for(f), y, walled
-            )
-            for f, y in zip(outputs, ys, strict=True)
+            scores_in_range(likelihood, instead_of(f, trials), noise_for(f), y, walled)
+            for f, trials, y in zip(fs, kept, ys, strict=True)
         ]
         return torch.cat(each)
 

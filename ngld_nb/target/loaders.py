@@ -157,7 +157,7 @@ def with_batches(loader: DataLoader[Any], batches: Iterable[list[int]]) -> DataL
 
 # %% ../../nbs/target/loaders.ipynb #b0df7ff5
 def unshuffled(x: Any) -> Any:
-    """`x`; or if it is such a loader, one that gives all of its rows in the data set's order."""
+    """`x`; or for a loader that plainly shuffles or drops rows, one that gives all in order."""
     if not isinstance(x, DataLoader) or not follows_its_sampler(x):
         return x
     batches = x.batch_sampler
@@ -165,11 +165,11 @@ def unshuffled(x: Any) -> Any:
         return x
     if type(batches.sampler) not in (SequentialSampler, RandomSampler, SubsetRandomSampler):
         return x
-    with seeded_loader(x, 0):
-        rows = sorted(map(int, batches.sampler))
-    if len(set(rows)) < len(rows):
+    every = BatchSampler(batches.sampler, batches.batch_size, drop_last=False)
+    rows = indices(with_batches(x, every), 0)
+    if rows is None or len(set(rows)) < len(rows):
         return x
-    return with_batches(x, BatchSampler(rows, batches.batch_size, drop_last=False))
+    return with_batches(x, BatchSampler(sorted(rows), batches.batch_size, drop_last=False))
 
 # %% ../../nbs/target/loaders.ipynb #ab8eb80c
 def covers_once(loader: DataLoader[Any]) -> bool:

@@ -72,6 +72,8 @@ class Overlap:
 def errors_of(x: Tensor, y: Tensor) -> Tensor:
     """Those of a ridge regression, from two tables. A missing target has none."""
     inputs, targets = scale(x.numpy()), y.nan_to_num().numpy()
+    closeness = np.abs(inputs.T @ targets).max(1)
+    inputs = inputs[:, np.sort(np.argsort(-closeness)[: len(inputs) // 2])]
     ridge = RidgeCV(np.logspace(-2, 5, 15)).fit(inputs, targets)
     return (y - torch.from_numpy(ridge.predict(inputs))).nan_to_num()
 

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['is_table', 'first_units', 'checked_law', 'check_targets', 'usual_batch_size', 'Prepared', 'noise_variance',
-           'in_units', 'warn_of_large_inputs', 'warn_of_angles', 'warn_of_steady_targets', 'warn_of_gaps', 'prepare',
-           'held_out']
+           'in_units', 'warn_of_large_inputs', 'warn_of_large_trials', 'warn_of_angles', 'warn_of_steady_targets',
+           'warn_of_gaps', 'prepare', 'held_out']
 
 # %% ../../nbs/target/preparation.ipynb #59e512bf
 import warnings
@@ -19,8 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from .batches import Batch, Reader, is_sparse, take
 from .data import Data, allow_for_loader, as_source, epochs_of, reader_of, survey
-from .given import given_outputs, giving_columns
-from .likelihoods import IGNORED, Likelihood, has_labels, shape_of
+from .likelihoods import IGNORED, Likelihood, has_labels, shape_of, trials_of
 from .network import Network, first_output, with_rows
 from .overlap import Overlap
 from ngld_nb.target.probes import (
@@ -37,6 +36,7 @@ from ngld_nb.target.strays import (
     warn_of_stray_targets,
     warn_of_unshifted_labels,
 )
+from .trials import trial_columns
 from .units import Moments, Units
 
 # %% ../../nbs/target/preparation.ipynb #a6892ee0
@@ -76,8 +76,8 @@ def checked_law(network: Network, likelihood: Likelihood, batch: Batch) -> Any:
 def check_targets(
     network: Network, likelihood: Likelihood, law: Any, units: Units, raw: Batch
 ) -> None:
-    """Against the `law` of one row; or if the model has given outputs, each against its own."""
-    if likelihood.given is not None:
+    """Against the `law` of one row; or if that has trials, each against its own."""
+    if trials_of(law) is not None:
         law = checked_law(network, likelihood, units.batch(raw, network))
     likelihood.check(law, raw.y.cpu().double())
 
@@ -138,6 +138,16 @@ def warn_of_large_inputs(network: Network, batch: Batch) -> None:
         )
 
 
+def warn_of_large_trials(network: Network, batch: Batch) -> None:
+    """For a table in which they are the one column that is not standardised."""
+    if large_values_reach_a_layer(network, batch.inputs):
+        warnings.warn(
+            "The numbers of trials must stay as they are, but a layer reads them too, and they "
+            "are far larger than 1. Give it a scaled copy, such as torch.log1p(trials).",
+            stacklevel=2,
+        )
+
+
 def warn_of_angles(law: Any) -> None:
     """If the targets lie on a circle."""
     if isinstance(law, torch.distributions.VonMises):
@@ -193,9 +203,10 @@ def prepare(
     units, scalable = first_units(network, first)
     ready = units.batch(first, network)
     law = checked_law(network, likelihood, ready)
-    likelihood.given = given_outputs(network, likelihood, ready.inputs)
-    if likelihood.given is not None and scalable is not None:
-        scalable = scalable & ~giving_columns(network, likelihood.given, ready.inputs, scalable)
+    trials = None
+    if scalable is not None and trials_of(law) is not None:
+        trials = trial_columns(network, likelihood, ready.inputs, scalable)
+        scalable = scalable & ~trials
     numbers = likelihood.has_units or likelihood.noisy
     moments = Moments(table=scalable is not None, targets=numbers)
     overlap = Overlap()
@@ -228,6 +239,8 @@ def prepare(
         warn_of_codes(raw.examples)
     if scaling.x and scalable is None:
         warn_of_large_inputs(network, probe)
+    if scaling.x and trials is not None and trials.any():
+        warn_of_large_trials(network, probe)
     scaled = in_units(raw, units, network)
     return Prepared(scaled, probe, reader, units, variance, rivals, overlap.repeats())
 

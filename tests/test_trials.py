@@ -1,4 +1,4 @@
-"""Outputs that are data: a number of trials, or an error bar."""
+"""Successes out of a number of trials that the model hands on."""
 
 import math
 import warnings
@@ -6,14 +6,11 @@ import warnings
 import pytest
 import torch
 from helpers import mlp, quick
-from scipy import optimize, stats
+from scipy import stats
 from torch import distributions as d
 from torch import nn
 
 from ngld_nb import Posterior
-from ngld_nb.target.given import given_outputs
-from ngld_nb.target.likelihoods import Own
-from ngld_nb.target.network import Network
 
 with torch.random.fork_rng():
     torch.manual_seed(0)
@@ -51,6 +48,7 @@ def test_each_row_has_its_own_number_of_trials(method):
 def test_a_loaded_posterior_scores_and_bounds_each_row_by_its_own_trials(tmp_path):
     fitted().save(tmp_path / "post.pt")
     post = Posterior.load(tmp_path / "post.pt", line(), likelihood=binomial, forward=beside)
+    post.draws(0 * X)  # what it first meets must not matter
     low, high = post.conformal(*TEST, level=0.99)(X)
     assert (low >= 0).all() and (high <= TRIALS).all() and (high == TRIALS).sum() > 20
     assert post.to_arviz(*TRAIN)["observed_data"]["y"].values.tolist() == Y[:200].tolist()
@@ -63,15 +61,15 @@ def test_the_gain_is_on_one_share_for_all_rows_with_their_own_trials():
     assert post.diagnose(x, y=y).gain == pytest.approx(float(gain), abs=0.01)
 
 
-def test_error_bars_alone_are_no_skill():
-    torch.manual_seed(0)
-    bars = torch.randn(400).exp()
-    x, y = torch.stack([torch.randn(400), bars], 1), bars * torch.randn(400)
-    with pytest.warns(UserWarning, match="no better than ignoring the inputs"):
-        post = fitted((x[:200], y[:200]), likelihood=lambda f: d.Normal(f[:, 0], f[:, 1]))
-    best = optimize.minimize_scalar(lambda m: -stats.norm.logpdf(y[200:], m, bars[200:]).mean())
-    gain = post.predict(x[200:]).log_prob(y[200:]).mean() + best.fun
-    assert post.diagnose(x[200:], y=y[200:]).gain == pytest.approx(float(gain), abs=0.01)
+def test_a_dose_that_is_handed_on_too_is_not_given_to_the_constant():
+    def forward(net, x):
+        return torch.cat([net(0 * x[:, :1]), x], 1)
+
+    def likelihood(f):
+        return d.Binomial(f[:, 3], logits=f[:, 0] + f[:, 1] * f[:, 2])
+
+    post = quick(lambda: nn.Linear(1, 2), TRAIN, likelihood=likelihood, forward=forward)
+    assert post.diagnose(TEST[0], y=TEST[1]).gain > 1
 
 
 def test_more_successes_than_trials_are_refused_wherever_they_are():
@@ -92,7 +90,7 @@ def test_more_successes_than_trials_are_refused_wherever_they_are():
 
 
 @pytest.mark.parametrize("passed", [torch.round, torch.square, lambda n: n.long().float()])
-def test_a_given_column_keeps_its_units_even_if_the_network_reads_it(passed):
+def test_the_trials_keep_their_units_even_if_the_network_reads_them(passed):
     def forward(net, x):
         return torch.cat([net(x), passed(x[:, 1:])], 1)
 
@@ -114,10 +112,17 @@ def test_a_gap_may_be_in_a_row_with_few_trials():
     assert post.diagnose(X, y=y).gain > 1
 
 
-@pytest.mark.parametrize(
-    "second", [lambda f: f.exp(), lambda f: (f - 100).relu(), lambda f: f.clamp(0.5, 0.6)]
-)
-def test_an_output_that_is_learnt_dead_or_clamped_is_not_given(second):
-    torch.manual_seed(0)
-    network = Network(line(), lambda net, x: torch.cat([net(x), second(net(x))], 1))
-    assert given_outputs(network, Own(binomial), X[:, :1]) is None
+def test_large_trials_get_a_warning_only_if_a_layer_reads_them():
+    x = X * torch.tensor([1, 100])
+    y = d.Binomial(x[:, 1], logits=LOGITS).mean.round()
+    with warnings.catch_warnings(action="error"):
+        fitted((x, y), method="map")
+    with pytest.warns(UserWarning) as heard:
+        options = {"likelihood": binomial, "method": "map"}
+        quick(
+            lambda: mlp(2, 1),
+            (x, y),
+            forward=lambda m, x: torch.cat([m(x), x[:, 1:]], 1),
+            **options,
+        )
+    assert any("scaled copy" in str(each.message) for each in heard)
