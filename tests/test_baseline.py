@@ -9,6 +9,8 @@ from test_verdict import around
 from torch import nn
 
 from ngld_nb import Posterior, fit
+from ngld_nb.target.baseline import constant_score
+from ngld_nb.target.likelihoods import likelihood_of
 
 
 def blind(output, likelihood, noise=None):
@@ -85,3 +87,11 @@ def test_a_sure_classifier_on_batches_is_not_called_useless(recwarn):
     post = fit(make, (x[:1000], y[:1000]), **options)
     assert post.predict(x[1000:]).report(y[1000:])["accuracy"] > 0.95
     assert not [w for w in recwarn if "no better" in str(w.message)]
+
+
+@pytest.mark.parametrize("likelihood", ["poisson", lambda f: torch.distributions.Poisson(f.exp())])
+def test_counts_in_rows_of_several_lengths_share_one_constant(likelihood):
+    ys = [torch.tensor([[1.0, 9.0]] * 3), torch.tensor([[2.0, 4.0, 9.0]] * 2)]
+    found = constant_score(likelihood_of(likelihood), [0 * y for y in ys], ys)
+    exact = torch.cat([torch.distributions.Poisson(5.0).log_prob(y).sum(1) for y in ys])
+    torch.testing.assert_close(found, exact, atol=0.01, rtol=0)

@@ -77,6 +77,8 @@ def best_constant(
     fs, ys = [f.cpu() for f in outputs], [y.cpu() for y in targets]
     kept = [trial_outputs(likelihood, f) if isinstance(likelihood, Own) else None for f in fs]
     constant = likelihood.guess(mean_output(likelihood, fs[0]), ys[0])
+    if len({mean_output(likelihood, f).shape for f in fs}) > 1:  # no columns, but steps in time
+        constant = constant.mean(list(range(constant.ndim)), keepdim=True)
     if likelihood.has_units:  # which may be far from those of the outputs
         y = ys[0].reshape(len(ys[0]), -1) if constant.ndim == 2 else ys[0].reshape(-1, 1)
         spread = Spread.of(y).variance[0].sqrt().clamp(min=1e-6)
