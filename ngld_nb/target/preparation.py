@@ -204,7 +204,7 @@ def prepare(
     ready = units.batch(first, network)
     law = checked_law(network, likelihood, ready)
     trials = None
-    if scalable is not None and trials_of(law) is not None:
+    if scaling.x and scalable is not None and trials_of(law) is not None:
         trials = trial_columns(network, likelihood, ready.inputs, scalable)
         scalable = scalable & ~trials
     numbers = likelihood.has_units or likelihood.noisy
@@ -239,7 +239,7 @@ def prepare(
         warn_of_codes(raw.examples)
     if scaling.x and scalable is None:
         warn_of_large_inputs(network, probe)
-    if scaling.x and trials is not None and trials.any():
+    if trials is not None and trials.any():
         warn_of_large_trials(network, probe)
     scaled = in_units(raw, units, network)
     return Prepared(scaled, probe, reader, units, variance, rivals, overlap.repeats())

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .likelihoods import Likelihood, trials_of
 from .network import Network, with_rows
+from .probes import FAILURES
 
 # %% ../../nbs/target/trials.ipynb #53a28d32
 def setters(trials: Callable[[Tensor], Tensor | None], values: Tensor, among: Tensor) -> Tensor:
@@ -20,7 +21,10 @@ def setters(trials: Callable[[Tensor], Tensor | None], values: Tensor, among: Te
     found, before = torch.zeros_like(among), trials(values)
 
     def moves(places: Tensor) -> bool:
-        after = trials(values + places.to(values) * (1 + values.abs()))
+        try:
+            after = trials(values + places.to(values) * (1 + values.abs()))
+        except FAILURES:  # the model may refuse such values
+            return False
         return before is not None and after is not None and not after.equal(before)
 
     if before is not None and moves(among):
