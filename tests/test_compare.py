@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import Custom, X, Y, mlp, quick
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 from ngld_nb import Batch, Posterior, compare, metrics
 from ngld_nb.methods.swag import SWAG
@@ -85,7 +85,15 @@ def test_pixels_are_scored_without_the_ignored_ones():
         ({"test": (X, Y[:5])}, ValueError, "In test: x has 200 rows but y has 5"),
         ({"test": Batch(X)}, ValueError, "test has no targets"),
         ({"test": X}, ValueError, "test has no targets"),
-        ({"test": DataLoader(TensorDataset(X, Y), 9, True)}, ValueError, "In test: .*shuffles"),
+        (
+            {
+                "test": DataLoader(
+                    TensorDataset(X, Y), 9, sampler=RandomSampler(X, replacement=True)
+                )
+            },
+            ValueError,
+            "In test: .*shuffles",
+        ),
     ],
 )
 def test_a_mistake_is_found_before_any_fit(options, error, words):
