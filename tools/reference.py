@@ -95,9 +95,9 @@ def _entry(name: str, thing: Any, shared: dict[str, str]) -> tuple[str, str]:
 
 
 def documented(cells: list[Any]) -> dict[str, tuple[str, str]]:
-    """The entry of each name that heads a section. The notebook's title is their module."""
+    """The entry of each name that heads a section. The notebook's title opens with their module."""
     texts = [cell.source for cell in cells if cell.cell_type == "markdown"]
-    module = import_module(texts[0].splitlines()[0].removeprefix("# "))
+    module = import_module(texts[0].split()[1].removesuffix(":"))
     lines = [line for text in texts if text.startswith(SHARED) for line in text.splitlines()[2:]]
     shared = {line.split("`")[1]: line for line in lines}
     names = [text.split("`")[1] for text in texts if text.startswith("## `")]
