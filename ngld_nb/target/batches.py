@@ -137,7 +137,7 @@ def as_rows(name: str, values: Any, gaps: bool = False) -> Tensor:
             raise ValueError(f"{name} has {fault_of(rows[place], place, gaps)}")
     return rows
 
-
+# %% ../../nbs/target/batches.ipynb #07a227d1
 def column_names(table: Any) -> list[str]:
     """Those of a DataFrame. Anything else has none."""
     return [str(name) for name in getattr(table, "columns", ())]

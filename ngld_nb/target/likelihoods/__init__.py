@@ -174,7 +174,7 @@ class Likelihood:
         """The output for `mean + std * y`, from that for y. Both are flat."""
         return per_output(mean, output) + per_output(std, output) * output
 
-
+# %% ../../../nbs/target/likelihoods/index.ipynb #1f446542
 def per_output(values: Tensor, output: Tensor) -> Tensor:
     """`values` `(..., k)`, with one for each entry of a row or one for all, to broadcast."""
     if values.shape[-1] not in (1, output.shape[1:].numel()):
